@@ -1,0 +1,1 @@
+"""Asset and check definitions, one file per pipeline."""

@@ -1,0 +1,1 @@
+"""Configuration with a lifetime: encoders and launchers."""

@@ -1,0 +1,1 @@
+"""Sensors that turn new and changed sources into partitions and runs."""

@@ -1,0 +1,24 @@
+"""Fresh, complete and checked tensors for training runs.
+
+The names in `__all__` are the whole public Python API. Each is imported on first use, so that
+the readers work without Dagster or transformers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorkiln.core.errors import KilnError
+
+__version__ = "0.1.0"
+__all__ = ["KilnError"]
+
+_HOMES = {
+    "KilnError": "tensorkiln.core.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

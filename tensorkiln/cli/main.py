@@ -1,0 +1,103 @@
+"""The program: its commands, and how errors and signals become messages and exit statuses."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+from tensorkiln import __version__
+from tensorkiln.core.checks import CheckError
+from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.progress import log
+
+# A command's module is imported only when it runs. It may return an exit status.
+COMMANDS: dict[str, str] = {}
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds the same way as Ctrl-C."""
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno == logging.WARNING else ""
+        # Looked up each time: a progress bar replaces sys.stderr to keep lines above itself.
+        print(f"{label}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def _app() -> App:
+    app = App(
+        name="tensorkiln",
+        help="Fresh, complete and checked tensors for training runs.",
+        version=__version__,
+        default_parameter=Parameter(consume_multiple=True, negative=()),
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+    )
+    for name, summary in COMMANDS.items():
+        module = name.replace("-", "_")
+        app.command(f"tensorkiln.cli.{module}:{module}", name=name, help=summary)
+    return app
+
+
+def _usage_error(error: CycloptsError) -> InputError:
+    if not isinstance(error.__cause__, ValidationError):
+        return InputError(str(error))
+    problems = []
+    for problem in error.__cause__.errors():
+        flag = "".join(f"--{str(name).replace('_', '-')}: " for name in problem["loc"][:1])
+        problems.append(flag + problem["msg"].removeprefix("Value error, "))
+    return InputError("\n".join(problems))
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler = _StderrHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        with _logging_to_stderr(), explained_os_errors():
+            try:
+                status = _app()(list(arguments), exit_on_error=False, print_error=False)
+            except CycloptsError as error:
+                raise _usage_error(error) from error
+        return status if isinstance(status, int) else 0
+    except KilnError as error:
+        report: dict[str, object] = {"error": str(error)}
+        if isinstance(error, CheckError):
+            report["checks"] = [asdict(check) for check in error.checks]
+        status = error.exit_status
+    except KeyboardInterrupt as interrupt:
+        report = {"error": "Stopped. Finished work is kept: run the same command to resume."}
+        status = 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    print(f"error: {report['error']}", file=sys.stderr)
+    if "--json" in arguments and os.environ.get("RANK", "0") == "0":
+        print(json.dumps(report))
+    return status
+
+
+def run() -> NoReturn:
+    def terminate(*_: object) -> NoReturn:
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Mechanisms that every pipeline shares. Nothing here imports torch."""

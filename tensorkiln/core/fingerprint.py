@@ -1,0 +1,70 @@
+"""Digests say what something holds; stamps say cheaply that a file has not changed."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tensorkiln.core.errors import KilnError
+
+_READ_BYTES = 4 << 20
+# File times advance in ticks of the kernel's clock, so two writes within one tick share a stamp.
+_TICK_SECONDS = 0.02
+
+
+def digest_json(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def digest_file(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(_READ_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def stamp(path: Path | str) -> str | None:
+    """Size, mtime and ctime, or None where there is no such file."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def stamp_before_reading(path: Path) -> str:
+    """A stamp that any later write is sure to change."""
+    time.sleep(min(_TICK_SECONDS, max(0.0, path.stat().st_ctime + _TICK_SECONDS - time.time())))
+    return stamp(path) or ""
+
+
+def require_unchanged(path: Path, stamp_then: str) -> None:
+    if stamp(path) != stamp_then:
+        raise KilnError(f"{path} changed while it was being read. Run again once it is complete.")
+
+
+class Digests:
+    """Content digests of files, read again only where the stamp changed.
+
+    `seen` is plain JSON: store it, and pass it as `known` next time.
+    """
+
+    def __init__(self, known: Mapping[str, Any] | None = None) -> None:
+        self._known = dict(known or {})
+        self.seen: dict[str, dict[str, str]] = {}
+
+    def of(self, path: Path) -> str:
+        name = os.path.abspath(path)
+        entry = self._known.get(name)
+        if entry is None or entry["stamp"] != stamp(path):
+            before = stamp_before_reading(path)
+            entry = self._known[name] = {"stamp": before, "digest": digest_file(path)}
+            require_unchanged(path, before)
+        self.seen[name] = entry
+        return str(entry["digest"])

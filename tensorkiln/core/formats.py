@@ -1,0 +1,13 @@
+"""Every stored format carries a version, and one from the future is left alone."""
+
+from pathlib import Path
+
+from tensorkiln.core.errors import InputError
+
+
+def require_known_format(path: Path, found: object, newest: int) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise InputError(
+            f"{path} has format version {found!r}, and this tensorkiln reads versions up to "
+            f"{newest}. Upgrade tensorkiln. Nothing was changed."
+        )

@@ -1,0 +1,56 @@
+"""Progress and warnings: a bar on a terminal, otherwise a log line now and then."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+log = logging.getLogger("tensorkiln")
+
+Advance = Callable[[int], None]
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
+    """Yield a function that counts finished work towards `total`."""
+    started = last_line = time.monotonic()
+    done = 0
+
+    def summary() -> str:
+        rate = done / max(time.monotonic() - started, 1e-9)
+        left = timedelta(seconds=round(max(total - done, 0) / rate)) if done else "?"
+        return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
+
+    def log_line(count: int) -> None:
+        nonlocal done, last_line
+        done += count
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("%s: %s", title, summary())
+
+    # Several ranks would draw over each other's bars.
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+        yield log_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[summary]}", markup=False),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(title, total=total, summary=summary())
+
+        def move_bar(count: int) -> None:
+            nonlocal done
+            done += count
+            bar.update(task, completed=done, summary=summary())
+
+        yield move_bar
