@@ -9,12 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorkiln.core.errors import KilnError
+    from tensorkiln.definitions import project_definitions
+    from tensorkiln.probes.dataset import ProbeDataset
+    from tensorkiln.store.reader import Cache
+    from tensorkiln.vision.encoder import MingImageEncoder
 
 __version__ = "0.1.0"
-__all__ = ["KilnError"]
+__all__ = ["Cache", "KilnError", "MingImageEncoder", "ProbeDataset", "project_definitions"]
 
 _HOMES = {
+    "Cache": "tensorkiln.store.reader",
     "KilnError": "tensorkiln.core.errors",
+    "MingImageEncoder": "tensorkiln.vision.encoder",
+    "ProbeDataset": "tensorkiln.probes.dataset",
+    "project_definitions": "tensorkiln.definitions",
 }
 
 

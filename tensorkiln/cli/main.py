@@ -19,7 +19,18 @@ from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.progress import log
 
 # A command's module is imported only when it runs. It may return an exit status.
-COMMANDS: dict[str, str] = {}
+COMMANDS = {
+    "init": "Make a project folder.",
+    "ui": "Serve the project in Dagster, with its sensors running.",
+    "backfill": "Bring the project's pipelines up to date.",
+    "status": "Say what is fresh, missing or stale, and why.",
+    "embed": "Cache a text encoder's hidden states for prompts.",
+    "embed-media": "Cache a vision encoder's embeddings for images and videos.",
+    "probe": "Normalise hidden-state snapshots into a probe dataset.",
+    "convert": "Turn a training checkpoint into a checked Hugging Face folder.",
+    "parity": "Prove that decoding with a KV cache equals the full forward pass.",
+    "cache": "Look after an embedding cache.",
+}
 
 
 class _Terminated(KeyboardInterrupt):
