@@ -1,0 +1,1 @@
+"""Prompt files -> (id, text) rows."""

@@ -1,0 +1,175 @@
+"""One prompt file -> its rows, and what is wrong with it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from itertools import chain
+
+from tensorkiln.core.errors import MAX_LISTED_PROBLEMS
+from tensorkiln.core.sources import SourceFile
+from tensorkiln.prompts.settings import PromptSettings, is_caption
+from tensorkiln.tables import (
+    ABSENT,
+    BadRow,
+    Column,
+    MissingColumnError,
+    Notice,
+    Record,
+    TableError,
+    as_id,
+    as_text,
+    limits,
+    read_table,
+)
+from tensorkiln.tables.read import NO_ROWS, format_suffix
+from tensorkiln.tables.records import Item
+from tensorkiln.tables.text import text_file
+
+_PROMPT = Column(("prompt", "caption", "text"), option="--prompt-column")
+_NO_ID = "the row has no id, while other rows have one. Give it an id."
+_SEVERAL_LINES = (
+    "a .txt file in a folder is one caption, and this one has several lines. If it is a list "
+    "with one prompt a line, name the file itself or use a glob such as 'folder/*.txt'."
+)
+
+
+class Kind(IntEnum):
+    NAMED = 0
+    HASHED = 1
+    """A prompt whose id comes from its text."""
+    NOTICE = 2
+    BAD_ROW = 3
+    BAD_FILE = 4
+    """A problem that skipping rows cannot get round."""
+
+
+Finding = tuple[Kind, int, str, int, str]
+"""Kind, line, id, variant (-1 for none), and the prompt or the message."""
+
+
+def text_id(text: str) -> str:
+    """Trainers store these ids, so this function can never change."""
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def parse(file: SourceFile, settings: PromptSettings, *, override: bool) -> Iterator[Finding]:
+    """Stops early once the run is sure to fail and has enough problems to show."""
+    patience = MAX_LISTED_PROBLEMS + (settings.max_skipped if settings.on_error == "skip" else 0)
+    line = 0
+    try:
+        for finding in _findings(_items(file, settings, override), settings, override):
+            line = finding[1]
+            if finding[0] is Kind.BAD_ROW and (patience := patience - 1) < 0:
+                raise TableError(file.path, line, "reading stopped here, after too many bad rows.")
+            yield finding
+    except TableError as error:
+        # A caption file is one row.
+        yield Kind.BAD_ROW if is_caption(file) else Kind.BAD_FILE, error.line, "", -1, error.problem
+    except PermissionError:
+        yield Kind.BAD_FILE, 0, "", -1, "permission denied. Make the file readable."
+
+
+def _findings(items: Iterator[Item], settings: PromptSettings, override: bool) -> Iterator[Finding]:
+    numbered = settings.numbers_variants
+    for item in items:
+        if isinstance(item, Record):
+            name, *cells = item.values
+            try:
+                texts = _texts(cells, settings.variants)
+                if name is not ABSENT:
+                    kind, name = Kind.NAMED, as_id(name)
+                else:
+                    kind = Kind.HASHED
+                    name = text_id(texts[0] if len(texts) == 1 else json.dumps(texts))
+            except ValueError as error:
+                yield Kind.BAD_ROW, item.line, "", -1, str(error)
+                continue
+            for variant, text in enumerate(texts):
+                yield kind, item.line, name, variant if numbered else -1, text
+        elif isinstance(item, BadRow):
+            yield Kind.BAD_ROW, item.line, "", -1, item.problem
+        else:
+            yield Kind.NOTICE, 0, "", -1, item.message
+
+
+def _texts(cells: Sequence[object], variants: bool) -> list[str]:
+    texts = []
+    for cell in cells:
+        if not isinstance(cell, list):
+            texts.append(as_text(cell, "prompt"))
+        elif not variants:
+            raise ValueError(
+                "the prompt is a list, not text. Pass --variants to keep each caption."
+            )
+        elif not cell:
+            raise ValueError("the list of captions is empty. Add one, or remove the row.")
+        else:
+            texts += [as_text(caption, "caption") for caption in cell]
+    return texts
+
+
+def _items(file: SourceFile, settings: PromptSettings, override: bool) -> Iterator[Item]:
+    if is_caption(file):
+        return _caption(file, settings)
+    if format_suffix(file.path) == ".txt":
+        if override:
+            problem = "an override needs ids, and a list of prompts has none. Use JSONL or CSV."
+            raise TableError(file.path, 0, problem)
+        return _one_a_line(file, settings)
+    return _table(file, settings, override)
+
+
+def _table(file: SourceFile, settings: PromptSettings, override: bool) -> Iterator[Item]:
+    id_column = Column(
+        (settings.id_column or "id",), override or bool(settings.id_column), "--id-column"
+    )
+    prompts = [Column((name,), option="--prompt-column") for name in settings.prompt_column]
+    layouts = [[id_column, *(prompts or [_PROMPT])]]
+    if override:  # often written by another tool than the main files, with the usual names
+        layouts += [
+            [id_column, _PROMPT],
+            [Column(("id",)), *layouts[0][1:]],
+            [Column(("id",)), _PROMPT],
+        ]
+    errors = []
+    for columns in layouts:
+        try:
+            yield from read_table(file.path, columns, settings.encoding)
+            return
+        except MissingColumnError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _one_a_line(file: SourceFile, settings: PromptSettings) -> Iterator[Item]:
+    source = text_file(file.path, settings.encoding)
+    yield from source.notices
+    rows = (
+        Record(number, [ABSENT, text])
+        for number, line in enumerate(source.lines(), 1)
+        if (text := line.rstrip("\r\n").removeprefix("\ufeff")).strip()
+    )
+    if (first := next(rows, None)) is None:
+        raise TableError(file.path, 0, NO_ROWS)
+    start = str(first.values[1])
+    if start.startswith('{"') or _PROMPT.matches(start.replace("\t", ",").split(",")):
+        yield Notice(
+            "read as one prompt a line, though it starts like a table. If it is one, end its "
+            "name in .jsonl, .csv or .tsv."
+        )
+    yield from chain([first], rows)
+
+
+def _caption(file: SourceFile, settings: PromptSettings) -> Iterator[Item]:
+    source = text_file(file.path, settings.encoding)
+    yield from source.notices
+    with source.open() as opened:
+        text = opened.read(limits.MAX_ROW_CHARACTERS + 1)
+    if len(text) > limits.MAX_ROW_CHARACTERS:
+        raise limits.too_long(file.path, 1)
+    text = text.rstrip("\r\n")
+    if "\n" in text or "\r" in text:
+        yield Notice(_SEVERAL_LINES)
+    name = str(file.relative)
+    yield Record(1, [name[: name.lower().rindex(".txt")], text])

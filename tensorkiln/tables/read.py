@@ -1,0 +1,57 @@
+"""Choosing a file's reader."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tensorkiln.tables.delimited import read_delimited
+from tensorkiln.tables.json_rows import read_json
+from tensorkiln.tables.records import Column, Item, Notice, TableError
+from tensorkiln.tables.text import text_file
+
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_TEXT = (*_JSON, *_DELIMITERS)
+TABLE_SUFFIXES = (*_TEXT, *(f"{suffix}.gz" for suffix in _TEXT), ".parquet")
+
+NO_ROWS = "there are no rows. Add some, or leave the file out."
+
+
+def format_suffix(path: Path) -> str:
+    """`.csv` for `a.CSV.gz`."""
+    _, dot, suffix = path.name.lower().removesuffix(".gz").rpartition(".")
+    return dot and dot + suffix
+
+
+def read_table(
+    path: Path, columns: Sequence[Column], encoding: str | None = None
+) -> Iterator[Item]:
+    """Yield each row as a `Record` or a `BadRow`, and a `Notice` for each guess made.
+
+    Raises `TableError` where the rest of the file cannot be read, or it has no rows.
+    """
+    empty = True
+    for item in _items(path, columns, encoding):
+        empty = empty and isinstance(item, Notice)
+        yield item
+    if empty:
+        raise TableError(path, 0, NO_ROWS)
+
+
+def _items(path: Path, columns: Sequence[Column], encoding: str | None) -> Iterator[Item]:
+    suffix = format_suffix(path)
+    if suffix == ".parquet":
+        from tensorkiln.tables.parquet import read_parquet  # pyarrow is slow to import
+
+        yield from read_parquet(path, columns)
+        return
+    source = text_file(path, encoding)
+    if suffix not in _TEXT:
+        problem = (
+            "the name does not say the format. End it in .jsonl, .json, .csv, .tsv or .parquet."
+        )
+        raise TableError(path, 0, problem)
+    yield from source.notices
+    if suffix in _JSON:
+        yield from read_json(source, columns)
+    else:
+        yield from read_delimited(source, columns, _DELIMITERS[suffix])

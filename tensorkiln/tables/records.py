@@ -1,0 +1,105 @@
+"""What a reader is asked for, and what it yields."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorkiln.core.errors import InputError, some
+
+ABSENT = object()
+"""The value of an optional column that the file, or this row of it, does not have."""
+
+
+class Record(NamedTuple):
+    line: int
+    """Where the row starts, from 1. In Parquet, the row's number."""
+    values: list[object]
+    """One for each column asked for."""
+
+
+class BadRow(NamedTuple):
+    """A row that cannot be read, while the rows after it can."""
+
+    line: int
+    problem: str
+
+
+class Notice(NamedTuple):
+    """A guess about the file that the user should hear of."""
+
+    message: str
+
+
+Item = Record | BadRow | Notice
+
+
+def place(file: Path | str, line: int) -> str:
+    if not line:
+        return str(file)
+    return f"{file}, {'row' if str(file).lower().endswith('.parquet') else 'line'} {line}"
+
+
+class TableError(InputError):
+    """The file cannot be read any further. `line` is 0 where the whole file is at fault."""
+
+    def __init__(self, path: Path, line: int, problem: str) -> None:
+        super().__init__(f"{place(path, line)}: {problem}")
+        self.line = line
+        self.problem = problem
+
+
+class MissingColumnError(TableError):
+    """The file lacks a required column."""
+
+
+@dataclass(frozen=True)
+class Column:
+    names: tuple[str, ...]
+    """What it may be called. Case, spaces, dashes and underscores do not count."""
+    required: bool = True
+    option: str = ""
+    """The flag that chooses this column, for remedies."""
+
+    def __str__(self) -> str:
+        return " or ".join(repr(name) for name in self.names)
+
+    def matches(self, header: Sequence[str]) -> list[int]:
+        wanted = {plain(name) for name in self.names}
+        found = [index for index, name in enumerate(header) if plain(name) in wanted]
+        if len(self.names) == 1:
+            return [index for index in found if header[index] == self.names[0]] or found
+        return found
+
+    def find(self, header: Sequence[str], path: Path, line: int) -> int | None:
+        found = self.matches(header)
+        if len(found) > 1:
+            rivals = [header[index] for index in found]
+            can_choose = self.option and len(set(rivals)) > 1
+            remedy = f"Choose one with {self.option}." if can_choose else "Keep only one."
+            problem = f"{len(found)} columns could be the {self.names[0]}: {some(rivals)}."
+            raise TableError(path, line, f"{problem} {remedy}")
+        return found[0] if found else None
+
+    def missing(self, header: Sequence[str], path: Path, line: int) -> MissingColumnError:
+        remedy = f"Name the column with {self.option}, or add" if self.option else "Add"
+        seen = some((name[:40] for name in header), 12) or "none"
+        return MissingColumnError(
+            path, line, f"no column is called {self} (found: {seen}). {remedy} that heading."
+        )
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def locate(
+    columns: Sequence[Column], header: Sequence[str], path: Path, line: int
+) -> list[int | None]:
+    """Each column's position in a header that holds for the whole file."""
+    positions = [column.find(header, path, line) for column in columns]
+    for column, position in zip(columns, positions, strict=True):
+        if position is None and column.required:
+            raise column.missing(header, path, line)
+    return positions
