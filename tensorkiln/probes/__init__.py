@@ -1,0 +1,1 @@
+"""Hidden-state snapshots of several video models, normalised into one checked dataset."""

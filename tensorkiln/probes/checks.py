@@ -1,0 +1,101 @@
+"""What builds found, as named checks. They come from the records, so no item is read again."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.errors import KilnError, some
+from tensorkiln.probes.plan import Item
+
+ITEM_CHECKS = {
+    "snapshots_present": "Every required prompt has a snapshot.",
+    "snapshots_readable": "Each snapshot is whole, and holds only allowed types.",
+    "snapshots_steady": "No snapshot changed while it was read.",
+    "prompt_ids_match": "The prompt id inside a snapshot is the one in its name.",
+    "records_complete": "Every layer has a record for every chunk and step.",
+    "shapes_agree": "A snapshot's records are float matrices of one shape.",
+    "values_finite": "No value is NaN or infinite.",
+    "values_fit_float16": "No value overflows float16.",
+    "duplicates_agree": "Several snapshots of one prompt give the same item.",
+    "items_equal_snapshots": "Read back, a token of every record equals numpy's conversion.",
+}
+DATASET_CHECKS = {
+    "widths_agree": "All items of a family have one width.",
+    "tokens_match_coords": "An item has as many coords as tokens.",
+    "timesteps_match_steps": "An item has as many timesteps as steps.",
+    "prompts_agree": "A prompt id has the same text in every family.",
+}
+_PLACEHOLDER = re.compile(r"(prompt_\d+)?")
+
+
+class BadItemsError(CheckError):
+    """Lists every bad item, where a `CheckError` would stop at twenty."""
+
+    def __init__(self, checks: Sequence[Check]) -> None:
+        self.checks = list(checks)
+        failed = [check for check in checks if check.blocking and not check.passed]
+        count = len({name for check in failed for name in check.offenders})
+        lines = [f"  {line}" for check in failed for line in check.detail.split("\n")]
+        headline = f"Nothing was published; good items are kept for the next run. {count:,} bad:"
+        KilnError.__init__(self, "\n".join([headline, *lines]))
+        if not {check.name for check in failed} & {"snapshots_steady", "items_equal_snapshots"}:
+            self.exit_status = 2  # the input is at fault, so a retry cannot help
+
+
+def require_good(checks: Sequence[Check]) -> None:
+    if any(check.blocking and not check.passed for check in checks):
+        raise BadItemsError(checks)
+
+
+def item_checks(items: Sequence[Item]) -> list[Check]:
+    found: dict[str, dict[str, str]] = {name: {} for name in ITEM_CHECKS}
+    absent = defaultdict(list)
+    for item in items:
+        for name, problem in item.record.get("problems", {}).items():
+            found[name][item.name] = problem
+        if item.state == "absent":
+            absent[item.family, item.reason].append(item)
+    for (family, reason), group in absent.items():
+        prompts = some([item.prompt_id for item in group], most=20)
+        problem = f"{family} has {reason} for prompt {prompts}. Lower max_prompts, or use `all`."
+        found["snapshots_present"] |= {item.name: problem for item in group}
+    return [_check(name, problems) for name, problems in found.items()]
+
+
+def dataset_checks(items: Sequence[Item]) -> list[Check]:
+    good = [item for item in items if "shape" in item.record]
+    widths: dict[str, Counter[int]] = defaultdict(Counter)
+    for item in good:
+        widths[item.family][item.record["shape"][3]] += 1
+    odd_widths, coords, timesteps, texts = {}, {}, {}, {}
+    first_with_text: dict[int, Item] = {}
+    for item in good:
+        _, steps, tokens, width = item.record["shape"]
+        if width != (usual := widths[item.family].most_common(1)[0][0]):
+            odd_widths[item.name] = (
+                f"{item.sources[0]} has width {width}, and other {item.family} snapshots have "
+                f"{usual}. Keep one model's snapshots under one root."
+            )
+        if tokens != (count := item.record["coords_count"]):
+            coords[item.name] = f"{item.family} has {tokens} tokens but {count} coords."
+        if steps != (count := item.record["timesteps_count"]):
+            timesteps[item.name] = f"{item.family} has {count} timesteps but {steps} steps."
+        if not _PLACEHOLDER.fullmatch(text := item.record["prompt"]):
+            first = first_with_text.setdefault(item.prompt_id, item)
+            if text != first.record["prompt"]:
+                texts[item.name] = (
+                    f"prompt {item.prompt_id} is {first.record['prompt']!r} in {first.family} "
+                    f"but {text!r} in {item.family}."
+                )
+    return [
+        _check("widths_agree", odd_widths),
+        _check("tokens_match_coords", coords, blocking=False),
+        _check("timesteps_match_steps", timesteps, blocking=False),
+        _check("prompts_agree", texts, blocking=False),
+    ]
+
+
+def _check(name: str, problems: dict[str, str], *, blocking: bool = True) -> Check:
+    detail = "\n".join(dict.fromkeys(problems.values()))
+    return Check(name, not problems, detail, len(problems), 0, list(problems), blocking)

@@ -1,0 +1,114 @@
+"""Publish: give staged items their names, then replace the manifest."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.core.atomic import remove, sync, write_json
+from tensorkiln.core.errors import InputError, KilnError, listing
+from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.probes.checks import dataset_checks, item_checks, require_good
+from tensorkiln.probes.manifest import (
+    DATASET_VERSION,
+    MANIFEST,
+    PRIVATE,
+    READERS_LOCK,
+    RETIRED,
+    ROLES,
+    item_path,
+    retired_path,
+    staged_path,
+)
+from tensorkiln.probes.plan import Item, Plan
+from tensorkiln.probes.sources import PATTERNS
+
+
+def publish(plan: Plan) -> bool:
+    """Whether anything changed. Refuses unless every wanted item has been built and is good."""
+    root = plan.settings.output_root
+    require_prompts(plan)
+    require_good(item_checks(plan.wanted) + dataset_checks(plan.wanted))
+    if unbuilt := [f"{item.name}: {item.reason}" for item in plan.wanted if item.needs_build]:
+        raise KilnError(listing("Nothing was published. Build these items first:", unbuilt))
+
+    changed = not is_published(plan)
+    built = [item for item in plan.wanted if item.staged]
+    entries = plan.manifest["inventory"] if plan.manifest else []
+    checksums = {(entry["family"], entry["prompt_id"]): entry.get("checksum") for entry in entries}
+    with opened_lock(root / READERS_LOCK) as readers:
+        for item in built:
+            _install(plan, item, checksums.get((item.family, item.prompt_id)))
+        for family in {item.family for item in built}:
+            sync(root / family)
+        if changed:
+            plan.manifest = wanted_manifest(plan)
+            write_json(root / MANIFEST, plan.manifest, staging=root / PRIVATE)
+        if try_lock(readers):
+            remove(root / RETIRED)
+    for item in built:
+        plan.vouch(item_path(root, item.family, item.prompt_id), item.record["checksum"])
+    for item in plan.wanted:
+        item.state, item.reason, item.staged = "fresh", "", False
+        staged_path(root, item.family, item.prompt_id).unlink(missing_ok=True)
+    return changed
+
+
+def require_prompts(plan: Plan) -> None:
+    """A mistyped root must not give an empty dataset."""
+    if not plan.wanted:
+        counts = [
+            f"{family.root / PATTERNS[family.layout]}: "
+            f"{sum(bool(item.sources) for item in plan.items if item.family == name):,} prompts"
+            for name, family in plan.settings.every_family().items()
+        ]
+        raise InputError(listing("No prompt has a snapshot in every family. Check these:", counts))
+
+
+def is_published(plan: Plan) -> bool:
+    fresh = all(item.state == "fresh" for item in plan.wanted)
+    return fresh and plan.manifest == wanted_manifest(plan)
+
+
+def wanted_manifest(plan: Plan) -> dict[str, Any]:
+    settings = plan.settings
+    return {
+        "dataset_version": DATASET_VERSION,
+        "prompt_ids": sorted({item.prompt_id for item in plan.wanted}),
+        "chunks": settings.chunks,
+        "steps": settings.steps,
+        "max_tokens": settings.max_tokens,
+        "roles": list(ROLES),
+        "source_roots": {name: str(f.root) for name, f in settings.every_family().items()},
+        "inventory": [_entry(settings.output_root, item) for item in plan.wanted],
+    }
+
+
+def _entry(root: Path, item: Item) -> dict[str, Any]:
+    documented = {
+        "family": item.family,
+        "prompt_id": item.prompt_id,
+        "path": str(item_path(root, item.family, item.prompt_id)),
+        "bytes": item.record["bytes"],
+        "roles": sorted(ROLES),
+    }
+    return documented | {key: item.record[key] for key in item.record if key not in documented}
+
+
+def _install(plan: Plan, item: Item, published_checksum: str | None) -> None:
+    root = plan.settings.output_root
+    staged = staged_path(root, item.family, item.prompt_id)
+    final = item_path(root, item.family, item.prompt_id)
+    final.parent.mkdir(exist_ok=True)
+    if published_checksum not in (None, item.record["checksum"]) and final.exists():
+        _retire(final, retired_path(root, str(published_checksum)))
+    staged.replace(final)
+
+
+def _retire(item: Path, retired: Path) -> None:
+    """Keep the old bytes for readers of the old manifest: open ones, and all after a crash."""
+    retired.parent.mkdir(exist_ok=True)
+    if not retired.exists():
+        try:
+            os.link(item, retired)
+        except OSError:  # a file system without hard links
+            item.replace(retired)

@@ -1,0 +1,96 @@
+"""What to normalise. A model family is data: adding one needs no code."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from tensorkiln.core.settings import Settings
+from tensorkiln.probes.manifest import REPORT_FOLDER
+
+Layout = Literal["self_forcing", "causal_forcing", "hy_worldplay"]
+# A family's name becomes a folder and a partition key.
+FamilyName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
+MOST_PROMPTS = 100_000
+
+
+class Family(Settings):
+    root: Path
+    """The folder that the recorder wrote."""
+    layout: Layout
+    """The recorder whose file format these snapshots have."""
+    layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    """The layers that play the roles early, middle, late and final."""
+    variant: str
+    """Stored in every item as `model_variant`."""
+    timesteps: tuple[float, ...] | None = None
+    """The denoising timesteps. Optional for the hy_worldplay layout, which records its own."""
+    grid: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    """A chunk's latent frames, height and width. Optional for the hy_worldplay layout too."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.layout != "hy_worldplay" and not (self.timesteps and self.grid):
+            raise ValueError(f"the {self.layout} layout needs `timesteps` and `grid`")
+        return self
+
+
+_WAN: dict[str, Any] = {
+    "layers": (7, 14, 22, 29),
+    "variant": "dmd4",
+    "timesteps": (1000, 937.5, 833.3333, 625),
+    "grid": (3, 30, 52),
+}
+_BUILT_IN: dict[Layout, tuple[str, dict[str, Any]]] = {
+    "self_forcing": ("self_root", _WAN),
+    "causal_forcing": ("causal_root", _WAN),
+    "hy_worldplay": ("hy_root", {"layers": (13, 26, 40, 53), "variant": "ar4"}),
+}
+
+
+class ProbeSettings(Settings):
+    output_root: Path
+    """The dataset's folder."""
+    self_root: Path | None = None
+    """The folder of Self-Forcing snapshots."""
+    causal_root: Path | None = None
+    """The folder of Causal-Forcing snapshots."""
+    hy_root: Path | None = None
+    """The folder of HY-WorldPlay snapshots."""
+    families: dict[FamilyName, Family] = Field(default_factory=dict)
+    """Further model families, by name."""
+    chunks: PositiveInt = 4
+    """How many chunks of each clip to keep."""
+    steps: PositiveInt = 4
+    """How many denoising steps of each chunk to keep."""
+    max_prompts: int | Literal["all"] = "all"
+    """N requires prompts 0 to N-1 of every family; `all` takes those that every family has."""
+    max_tokens: PositiveInt = 240
+    """The recorder's limit on tokens, from which the regular grid of `coords` follows."""
+
+    @field_validator("max_prompts", mode="before")
+    @classmethod
+    def _is_count_or_all(cls, value: object) -> object:
+        if value != "all" and not (str(value).isdecimal() and 0 < int(str(value)) <= MOST_PROMPTS):
+            raise ValueError(f"give a number from 1 to {MOST_PROMPTS:,}, or `all`")
+        return value
+
+    @model_validator(mode="after")
+    def _has_families(self) -> Self:
+        for name, (root_key, _) in _BUILT_IN.items():
+            if name in self.families and getattr(self, root_key):
+                raise ValueError(f"give either {root_key} or the family {name}, not both")
+        if REPORT_FOLDER in self.families:
+            raise ValueError(f"`{REPORT_FOLDER}` is the report's folder: rename that family")
+        if not self.every_family():
+            raise ValueError("give at least one of self_root, causal_root and hy_root")
+        return self
+
+    def every_family(self) -> dict[str, Family]:
+        """The families in the manifest's order: built-in ones first."""
+        built_in: dict[str, Family] = {
+            name: Family(root=root, layout=name, **fields)
+            for name, (root_key, fields) in _BUILT_IN.items()
+            if (root := getattr(self, root_key))
+        }
+        return built_in | self.families
