@@ -1,0 +1,77 @@
+"""The checkpoints in a training run's folder."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorkiln.checkpoints.dcp import METADATA
+from tensorkiln.checkpoints.settings import ConvertSettings, ExportSettings
+from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.progress import log
+
+_EPOCH_FOLDER = re.compile(r"fsdp2_epoch_[0-9]+")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @property
+    def number(self) -> int | None:
+        """The epoch or step: the last number in the folder's name."""
+        numbers = re.findall(r"[0-9]+", self.folder.name)
+        return int(numbers[-1]) if numbers else None
+
+    @property
+    def is_saved(self) -> bool:
+        """A trainer writes the metadata last."""
+        return (self.folder / METADATA).is_file()
+
+
+def list_checkpoints(settings: ExportSettings) -> list[Checkpoint]:
+    """Oldest first, with those that are still being saved."""
+    run = settings.ckpt_path
+
+    def is_checkpoint(folder: Path) -> bool:
+        if settings.hf_config is None:
+            return _EPOCH_FOLDER.fullmatch(folder.name) is not None and folder.is_dir()
+        return Checkpoint(folder).is_saved or any(folder.glob("*.distcp"))
+
+    if not run.is_dir():
+        return []
+    itself = run.resolve() if run.name in ("", "..") else run
+    if is_checkpoint(itself):
+        return [Checkpoint(itself)]
+    found = [Checkpoint(folder) for folder in run.iterdir() if is_checkpoint(folder)]
+    return sorted(found, key=lambda one: (-1 if one.number is None else one.number, one.folder))
+
+
+def choose_checkpoint(settings: ConvertSettings) -> Checkpoint:
+    run, wanted = settings.ckpt_path, settings.ckpt_epoch
+    if not run.is_dir():
+        raise InputError(f"{run}: no such folder. Give --ckpt-path the training run's folder.")
+    found = list_checkpoints(settings)
+    if not found and settings.hf_config is None:
+        raise InputError(
+            f"{run} has no fsdp2_epoch_<N> folder. Give --ckpt-path an HRM-Text run, or add "
+            "--hf-config for a checkpoint whose keys are Hugging Face names."
+        )
+    if not found:
+        raise InputError(f"{run} is not a DCP checkpoint and holds none. Check --ckpt-path.")
+
+    candidates = [one for one in found if wanted is None or one.number == wanted]
+    if not candidates:
+        numbers = some([one.number for one in reversed(found)], most=10)
+        raise InputError(f"{run} has no checkpoint {wanted}. Choose --ckpt-epoch from {numbers}.")
+    saved = [one for one in candidates if one.is_saved]
+    if not saved:
+        raise InputError(
+            f"{candidates[-1].folder} has no {METADATA}: it is still being saved, or a copy left "
+            "out hidden files. Wait for it, or choose another checkpoint."
+        )
+    chosen = saved[-1]
+    if len(equals := [one.folder.name for one in saved if one.number == chosen.number]) > 1:
+        raise InputError(f"{run}: cannot choose among {some(equals)}. Give --ckpt-path just one.")
+    for newer in candidates[candidates.index(chosen) + 1 :]:
+        log.warning("Passing over %s, which has no %s yet.", newer.folder, METADATA)
+    return chosen

@@ -1,0 +1,63 @@
+"""What a conversion can be asked for."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_validator
+
+from tensorkiln.core.settings import Settings
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+class ExportSettings(Settings):
+    """What the command and a project's entry share."""
+
+    ckpt_path: Path
+    """The training run's folder, or one checkpoint in it."""
+    out_dir: Path
+    """The folder to publish."""
+    # Text, because a `bool` would be a flag that takes no value.
+    ckpt_use_ema: str | None = None
+    """true or false. By default, the EMA weights if the run kept them."""
+    tokenizer_path: Path | None = None
+    """A tokenizer.json or its folder. By default, the one that the run names."""
+    dtype: Dtype | None = None
+    """The dtype of the weights. By default, the one that the run computed in."""
+    max_shard_size: str = "5GB"
+    """Past this size, the weights are cut into shards."""
+    hf_config: Path | None = None
+    """A folder with config.json, for a checkpoint whose keys are Hugging Face names."""
+    verify: Literal["full", "load"] = "full"
+    """`load` skips the checks that run the model."""
+
+    @field_validator("ckpt_use_ema", mode="before")
+    @classmethod
+    def _true_or_false(cls, value: object) -> str | None:
+        try:
+            return None if value is None else str(TypeAdapter(bool).validate_python(value)).lower()
+        except ValidationError:
+            raise ValueError(f"{value!r} is neither true nor false.") from None
+
+    @field_validator("max_shard_size", mode="before")
+    @classmethod
+    def _a_size(cls, value: object) -> str:
+        try:
+            if TypeAdapter(ByteSize).validate_python(str(value)) > 0:
+                return str(value)
+        except ValidationError:
+            pass
+        raise ValueError(f"{value!r} is not a size such as 500MB or 2GiB.")
+
+    @property
+    def use_ema(self) -> bool | None:
+        return None if self.ckpt_use_ema is None else self.ckpt_use_ema == "true"
+
+    @property
+    def max_shard_bytes(self) -> int:
+        return int(TypeAdapter(ByteSize).validate_python(self.max_shard_size))
+
+
+class ConvertSettings(ExportSettings):
+    ckpt_epoch: int | None = Field(None, ge=0)
+    """The epoch, or the number that ends a DCP folder's name. By default, the highest."""

@@ -1,0 +1,54 @@
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from tensorkiln.checkpoints.convert import convert as convert_checkpoint
+from tensorkiln.checkpoints.plan import plan
+from tensorkiln.checkpoints.release import require_replaceable
+from tensorkiln.checkpoints.runs import choose_checkpoint
+from tensorkiln.checkpoints.settings import ConvertSettings
+from tensorkiln.checkpoints.status import status
+from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
+from tensorkiln.core.atomic import readable_bytes
+
+RecheckFlag = Annotated[
+    bool, Parameter(help="Hold a published folder to its checksums, even if no file looks changed.")
+]
+
+
+def convert(
+    *,
+    settings: Annotated[ConvertSettings, FLAGS],
+    recheck: RecheckFlag = False,
+    dry_run: DryRunFlag = False,
+    json: JsonFlag = False,
+) -> None:
+    """Turn a training checkpoint into a checked Hugging Face folder."""
+    checkpoint, out = choose_checkpoint(settings), settings.out_dir
+    if dry_run:
+        planned = plan(checkpoint, settings)
+        found = status(checkpoint, settings, recheck=recheck, dry_run=True)
+        lines = [f"{out} is {found.state}: {found.reason}."]
+        if found.state != "fresh":
+            require_replaceable(out.resolve())
+            lines.append(f"Would convert {checkpoint.folder}: {_contents(planned.summary())}.")
+            lines += planned.export.notes
+        result = {"out_dir": out, "state": found.state, "reason": found.reason}
+        show(result | planned.summary(), "\n".join(lines), as_json=json)
+        return
+
+    done = convert_checkpoint(checkpoint, settings, recheck=recheck)
+    headline = f"Published {out}" if done.converted else f"Nothing to do: {out} is fresh"
+    lines = [
+        *map(str, done.checks),
+        f"{headline}, from {checkpoint.folder.name}: {_contents(done.record)}.",
+    ]
+    result = {"out_dir": out, "converted": done.converted}
+    show(result | done.record, "\n".join(lines), as_json=json)
+
+
+def _contents(summary: Mapping[str, Any]) -> str:
+    weights = "EMA" if summary["weights"] == "ema" else "raw"
+    shards = f" in {summary['shards']} shards" if summary["shards"] > 1 else ""
+    return f"{weights} weights, {summary['dtype']}, {readable_bytes(summary['bytes'])}{shards}"

@@ -1,0 +1,1 @@
+"""Proof that decoding with a KV cache equals the full forward pass."""
