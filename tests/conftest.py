@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -43,3 +44,31 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny random text encoder. Copy it before changing it."""
+    from tests import tiny
+
+    return functools.cache(
+        lambda family="llama", seed=0: tiny.make_model(
+            tmp_path_factory.mktemp(family), family, seed
+        )
+    )
+
+
+@pytest.fixture
+def embed(cli, tiny_model, tmp_path):
+    """Writes these prompts to `prompts.jsonl` and runs `embed --json` into `cache`."""
+    from tests import tiny
+
+    def run(prompts, *flags, model=None, status=0):
+        path = tmp_path / "prompts.jsonl"
+        if prompts is not None:
+            tiny.write_prompts(path, prompts)
+        paths = ["--model", model or tiny_model(), "--prompts", path, "--out", tmp_path / "cache"]
+        exact = [] if "--compute-dtype" in flags else ["--compute-dtype", "float32"]
+        return cli("embed", *paths, "--json", *exact, *flags, status=status)
+
+    return run

@@ -17,6 +17,7 @@ from tensorkiln import __version__
 from tensorkiln.core.checks import CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.progress import log
+from tensorkiln.core.ranks import exit_with_launcher, rank
 
 # A command's module is imported only when it runs. It may return an exit status.
 COMMANDS = {
@@ -97,7 +98,7 @@ def main(arguments: Sequence[str]) -> int:
         report = {"error": "Stopped. Finished work is kept: run the same command to resume."}
         status = 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     print(f"error: {report['error']}", file=sys.stderr)
-    if "--json" in arguments and os.environ.get("RANK", "0") == "0":
+    if "--json" in arguments and rank() == 0:
         print(json.dumps(report))
     return status
 
@@ -107,6 +108,7 @@ def run() -> NoReturn:
         raise _Terminated
 
     signal.signal(signal.SIGTERM, terminate)
+    exit_with_launcher()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():

@@ -1,5 +1,6 @@
 """Digests say what something holds; stamps say cheaply that a file has not changed."""
 
+import hashlib
 import json
 import os
 import time
@@ -20,8 +21,8 @@ def digest_json(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def digest_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+def digest_file(path: Path, *, sha256: bool = False) -> str:
+    digest = hashlib.sha256() if sha256 else xxhash.xxh3_128()
     buffer = memoryview(bytearray(_READ_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
@@ -59,12 +60,13 @@ class Digests:
         self._known = dict(known or {})
         self.seen: dict[str, dict[str, str]] = {}
 
-    def of(self, path: Path) -> str:
-        name = os.path.abspath(path)
+    def of(self, path: Path, *, sha256: bool = False) -> str:
+        name = ("sha256:" if sha256 else "") + os.path.abspath(path)
         entry = self._known.get(name)
         if entry is None or entry["stamp"] != stamp(path):
             before = stamp_before_reading(path)
-            entry = self._known[name] = {"stamp": before, "digest": digest_file(path)}
+            entry = {"stamp": before, "digest": digest_file(path, sha256=sha256)}
             require_unchanged(path, before)
+            self._known[name] = entry
         self.seen[name] = entry
         return str(entry["digest"])

@@ -9,8 +9,9 @@ import shlex
 import socket
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tensorkiln.core.progress import log
@@ -37,17 +38,45 @@ def opened_lock(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def holding(path: Path) -> AbstractContextManager[None]:
+    """Hold the lock at `path` alone. A writer that has to wait says for whom."""
+    return holding_as_team(path, None, lambda: None)
+
+
 @contextmanager
-def holding(path: Path, *, shared: bool = False) -> Iterator[None]:
-    """Hold the lock at `path`. A writer that has to wait says for whom."""
-    with opened_lock(path) as descriptor:
-        if not try_lock(descriptor, shared=shared):
-            time.sleep(_POLL_SECONDS)  # the holder writes its name just after locking
-            holder = os.pread(descriptor, 4096, 0).decode(errors="replace").partition("\n")[0]
-            log.warning("Waiting for %s, held by %s", path, holder or "another process")
-            while not try_lock(descriptor, shared=shared):
-                time.sleep(_POLL_SECONDS)
-        command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])[:300]
-        name = f"process {os.getpid()} on {socket.gethostname()} ({command})\n"
-        os.pwrite(descriptor, name.encode(errors="replace"), 0)
+def holding_as_team(path: Path, team: str | None, first: Callable[[], object]) -> Iterator[None]:
+    """Share the lock with the processes that name the same team, and with nobody else.
+
+    The member that finds the lock free runs `first` before any other is let in.
+    """
+    team = team or uuid.uuid4().hex
+    with opened_lock(path) as lock:
+        waits = 0
+        while not _enter(path, lock, team, first):
+            holding_team, holder = _holder(lock)
+            waits += holding_team != team
+            if waits == 2 and holding_team != team:  # by now the holder has written its name
+                log.warning("Waiting for %s, held by %s", path, holder or "another process")
+            time.sleep(_POLL_SECONDS)
         yield
+
+
+def _enter(path: Path, lock: int, team: str, first: Callable[[], object]) -> bool:
+    # The gate makes looking at the holder and joining it one step.
+    with opened_lock(path.with_name(f"{path.name}.gate")) as gate:
+        if not try_lock(gate):
+            return False
+        if try_lock(lock):
+            command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])[:300]
+            name = f"{team} process {os.getpid()} on {socket.gethostname()} ({command})\n"
+            os.pwrite(lock, name.encode(errors="replace"), 0)
+            first()
+        elif _holder(lock)[0] != team:
+            return False
+        return try_lock(lock, shared=True)
+
+
+def _holder(lock: int) -> tuple[str, str]:
+    line = os.pread(lock, 4096, 0).decode(errors="replace").partition("\n")[0]
+    team, _, name = line.partition(" ")
+    return team, name

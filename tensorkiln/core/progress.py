@@ -1,12 +1,13 @@
 """Progress and warnings: a bar on a terminal, otherwise a log line now and then."""
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+
+from tensorkiln.core.ranks import rank
 
 log = logging.getLogger("tensorkiln")
 
@@ -33,7 +34,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
             log.info("%s: %s", title, summary())
 
     # Several ranks would draw over each other's bars.
-    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+    if not sys.stderr.isatty() or rank():
         yield log_line
         return
 

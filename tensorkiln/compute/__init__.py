@@ -1,0 +1,1 @@
+"""What the text and vision encoders share: devices, fast products, and measuring agreement."""

@@ -1,0 +1,49 @@
+"""This process's place in a torchrun launch, if it is in one."""
+
+import os
+import threading
+import time
+
+from tensorkiln.core.fingerprint import digest_json
+
+_POLL_SECONDS = 0.5
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0")) if _launched() else 0
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0")) if _launched() else 0
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1")) if _launched() else 1
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _launched() else 1
+
+
+def launch_id(work: object) -> str | None:
+    """The same for all ranks of one launch that do this work. None outside torchrun."""
+    names = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
+    return digest_json([work, *map(os.environ.get, names)]) if _launched() else None
+
+
+def exit_with_launcher() -> None:
+    """torchrun cannot stop its ranks when it is killed, so each watches for that itself."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    if _launched():
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _launched() -> bool:
+    # Cluster images often set RANK for every process, with no other rank in sight.
+    return "TORCHELASTIC_RUN_ID" in os.environ

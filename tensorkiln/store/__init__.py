@@ -1,0 +1,1 @@
+"""The embedding store. It knows no model: a pipeline hands it rows and a way to encode them."""

@@ -1,0 +1,138 @@
+"""Plan: compare what is wanted with what is stored, and list the missing work as units."""
+
+import uuid
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorkiln.core.atomic import remove
+from tensorkiln.core.fingerprint import Digests, digest_json
+from tensorkiln.store import guards
+from tensorkiln.store.assignment import assign, known_rows, locate
+from tensorkiln.store.catalogue import Catalogue
+from tensorkiln.store.folder import Folder
+from tensorkiln.store.inventory import highest_unit, marked_damaged, take_inventory
+from tensorkiln.store.pipeline import Memory, Pipeline, Survey
+from tensorkiln.store.plan import Plan, read_plan, write_plan
+from tensorkiln.store.recovery import published_catalogue
+from tensorkiln.store.rows import (
+    SOURCE_COLUMNS,
+    numbers,
+    positions,
+)
+from tensorkiln.store.settings import COMPUTE_FIELDS, CacheSettings
+
+
+def inputs_digest(pipeline: Pipeline, settings: CacheSettings) -> str:
+    chosen = settings.model_dump(mode="json", exclude={"out", *COMPUTE_FIELDS})
+    return digest_json([pipeline.name, chosen, pipeline.stamps(settings)])
+
+
+def current_plan(folder: Folder, inputs: str) -> Plan | None:
+    """The stored plan, if nothing that it rests on has changed. Reads stamps and sizes only."""
+    plan = read_plan(folder)
+    if plan is None or plan.inputs != inputs:
+        return None
+    files, head = dict(plan.files), folder.record("head")
+    if head.get("plan") == plan.id:
+        files = head["files"]
+    elif head.get("version") != plan.base:
+        return None
+    sizes = folder.shard_sizes()
+    whole = all(sizes.get(name) == size for name, size in files.items())
+    return plan if whole and not marked_damaged(folder) - set(plan.damaged) else None
+
+
+def plan_cache(
+    pipeline: Pipeline, settings: CacheSettings, *, rebuild: bool = False, dry_run: bool = False
+) -> Plan:
+    """The plan for these settings, made anew only if need be. The caller holds the lock."""
+    folder = Folder(settings.out)
+    # Taken first: a source that changes from here on makes this plan stale, never wrong.
+    inputs = inputs_digest(pipeline, settings)
+    published = published_catalogue(folder, restore=not dry_run)
+    if plan := current_plan(folder, inputs):
+        return plan
+
+    earlier = read_plan(folder)
+    latest = earlier or published
+    memory = Memory(
+        job=latest.job if latest else {},
+        digests=Digests(folder.record("digests").get("files")),
+        scratch=folder.kiln / pipeline.name,
+        writable=not dry_run,
+    )
+    survey = pipeline.survey(settings, memory)
+    resumable = earlier if earlier and earlier.identity == survey.identity else None
+    # A plan that already has this identity is a rebuild that was asked for and not finished.
+    if published and published.identity != survey.identity and not (rebuild or resumable):
+        found = guards.differences(published.identity, survey.identity)
+        raise guards.RebuildError(settings, list(found))
+
+    inventory = take_inventory(folder, save=not dry_run)
+    next_unit = max(
+        highest_unit(folder) + 1,
+        earlier.next_unit if earlier else 0,
+        folder.record("head").get("next_unit", 0),
+    )
+    known = known_rows(folder, survey, inventory, resumable, settings)
+    rows, refused = assign(_wanted(survey, published, settings), known, survey, settings, next_unit)
+    max_skipped = settings.max_skipped if settings.on_error == "skip" else None
+    guards.require_few_skipped(survey.skipped + refused, max_skipped)
+    rows, described, files = locate(rows, inventory, survey.identity, survey.layout)
+    plan = Plan(
+        rows=rows,
+        id=uuid.uuid4().hex,
+        inputs=inputs,
+        base=published.version if published else None,
+        pipeline=pipeline.name,
+        identity=survey.identity,
+        job=survey.job,
+        layout=survey.layout,
+        units=described,
+        next_unit=max(next_unit, max(described, default=-1) + 1),
+        shard_size=settings.shard_size,
+        files=files,
+        damaged=sorted(inventory.damaged),
+        changes=_changes(rows, survey, published, settings),
+        counts=survey.counts,
+        skipped=survey.skipped + refused,
+        max_skipped=max_skipped,
+        index=not settings.skip_index,
+    )
+    if not dry_run:
+        folder.write_record("digests", {"files": memory.digests.seen})
+        install_plan(folder, plan)
+    return plan
+
+
+def install_plan(folder: Folder, plan: Plan) -> None:
+    """Make this the plan that workers build."""
+    write_plan(folder, plan)
+    remove(folder.work)
+
+
+def _wanted(survey: Survey, published: Catalogue | None, settings: CacheSettings) -> pa.Table:
+    rows = survey.rows.select(SOURCE_COLUMNS.names).cast(SOURCE_COLUMNS)
+    if published and not settings.prune:
+        old = published.rows.select(SOURCE_COLUMNS.names)
+        rows = pa.concat_tables([rows, old.filter(positions(old, rows, "id").is_null())])
+    return rows.sort_by("id")
+
+
+def _changes(
+    rows: pa.Table, survey: Survey, published: Catalogue | None, settings: CacheSettings
+) -> dict[str, int]:
+    if published is None:
+        return {"added": len(rows), "changed": 0, "removed": 0}
+    old = published.rows
+    before = positions(rows, old, "id")
+    kept = len(rows) - before.null_count
+    if kept < len(old):
+        gone = np.ones(len(old), bool)
+        gone[numbers(before.drop_null())] = False
+        guards.require_few_removed(settings, old.select(["origin"]).filter(gone), len(old))
+    edited = pc.sum(pc.not_equal(rows["key"], old["key"].take(before))).as_py() or 0
+    changed = edited if published.identity == survey.identity else kept
+    return {"added": len(rows) - kept, "changed": changed, "removed": len(old) - kept}

@@ -1,0 +1,120 @@
+"""The four steps in one call, as the command line runs them, alone or under torchrun."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import pyarrow.compute as pc
+
+from tensorkiln.core.atomic import remove
+from tensorkiln.core.errors import KilnError, listing
+from tensorkiln.core.locks import holding_as_team
+from tensorkiln.core.progress import log
+from tensorkiln.core.ranks import launch_id, rank
+from tensorkiln.store.folder import Folder
+from tensorkiln.store.pipeline import Pipeline
+from tensorkiln.store.plan import Plan, pending_units, read_plan, read_receipt, refused_rows
+from tensorkiln.store.planner import current_plan, inputs_digest, plan_cache
+from tensorkiln.store.publish import is_published, publish, skipped_rows
+from tensorkiln.store.recovery import require_ours
+from tensorkiln.store.settings import CacheSettings
+from tensorkiln.store.worker import build_units
+
+
+def writing(
+    folder: Folder, team: str | None = None, first: Callable[[], object] = lambda: None
+) -> AbstractContextManager[None]:
+    """The cache's lock: held alone, or shared by a team, whose first member runs `first`."""
+    require_ours(folder)
+
+    def tidy_then_first() -> None:
+        remove(folder.staging)
+        first()
+
+    return holding_as_team(folder.kiln / "lock", team, tidy_then_first)
+
+
+def fresh_plan(pipeline: Pipeline, settings: CacheSettings) -> Plan | None:
+    """The published plan, if there is nothing to do. It needs no lock and no write access."""
+    folder = Folder(settings.out)
+    require_ours(folder)
+    plan = current_plan(folder, inputs_digest(pipeline, settings))
+    return plan if plan and is_published(folder, plan) else None
+
+
+def update(
+    pipeline: Pipeline, settings: CacheSettings, *, rebuild: bool = False, dry_run: bool = False
+) -> dict[str, Any] | None:
+    """Bring the cache up to date, and say what that took. Only rank 0 has a result."""
+    started, folder = time.monotonic(), Folder(settings.out)
+    if dry_run and rank():
+        return None
+    if plan := fresh_plan(pipeline, settings):
+        result = forecast(pipeline, folder, plan)
+    elif dry_run:
+        plan = plan_cache(pipeline, settings, rebuild=rebuild, dry_run=True)
+        result = forecast(pipeline, folder, plan)
+    else:
+        team = launch_id(settings.model_dump(mode="json"))
+        with writing(folder, team, lambda: plan_cache(pipeline, settings, rebuild=rebuild)):
+            plan = required_plan(folder)
+            result, pending = forecast(pipeline, folder, plan), pending_units(folder, plan)
+            build_units(pipeline, settings, plan)
+            if rank() == 0:
+                publish(folder, plan)
+                result |= outcome(pipeline, folder, plan, pending)
+    if rank():
+        return None
+    if skipped := skipped_rows(folder, plan):
+        log.warning(listing(f"{len(skipped):,} of the inputs are left out:", skipped))
+    return result | {"dry_run": dry_run, "seconds": round(time.monotonic() - started, 3)}
+
+
+def required_plan(folder: Folder) -> Plan:
+    plan = read_plan(folder)
+    if plan is None:
+        raise KilnError(f"{folder.root} has no plan. Plan it first.")
+    return plan
+
+
+def forecast(pipeline: Pipeline, folder: Folder, plan: Plan) -> dict[str, Any]:
+    """The counts of what is left to do for this plan."""
+    head = folder.record("head")
+    pending = [plan.units[number] for number in pending_units(folder, plan)]
+    truncated = pc.sum(pc.match_substring(plan.rows["info"], '"truncated"')).as_py()
+    return {
+        pipeline.noun: len(plan.rows) - len(refused_rows(folder, plan)),
+        **(dict.fromkeys(plan.changes, 0) if head.get("plan") == plan.id else plan.changes),
+        "encoded": sum(unit.encode_rows for unit in pending),
+        "copied": sum(unit.rows - unit.encode_rows for unit in pending),
+        "tokens": sum(unit.encode_tokens for unit in pending),
+        "shards": len(pending),
+        "bytes": sum(unit.bytes for unit in pending),
+        "truncated": truncated or 0,
+        "skipped": len(skipped_rows(folder, plan)),
+        **plan.counts,
+        "total_tokens": sum(unit.tokens for unit in plan.units.values()),
+        "total_shards": len(plan.units),
+        "total_bytes": sum(unit.bytes for unit in plan.units.values()),
+        "version": head.get("version"),
+        "encode_seconds": 0.0,
+    }
+
+
+def outcome(pipeline: Pipeline, folder: Folder, plan: Plan, built: list[int]) -> dict[str, Any]:
+    """The counts of what building these units did, over all ranks."""
+    done = [receipt for unit in built if (receipt := read_receipt(folder, plan, unit))]
+    loaded = [receipt.encoder_loaded_at for receipt in done if receipt.encoder_loaded_at]
+    seconds = max(receipt.finished_at for receipt in done) - min(loaded) if loaded else 0.0
+    return {
+        pipeline.noun: len(plan.rows) - len(refused_rows(folder, plan)),
+        "encoded": sum(receipt.encoded for receipt in done),
+        "copied": sum(receipt.copied for receipt in done),
+        "tokens": sum(receipt.tokens for receipt in done),
+        "shards": sum(receipt.file is not None for receipt in done),
+        "skipped": len(skipped_rows(folder, plan)),
+        "version": folder.record("head").get("version"),
+        "encode_seconds": round(seconds, 3),
+        "encoder": next((receipt.encoder for receipt in done if receipt.encoder), None),
+    }

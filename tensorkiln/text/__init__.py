@@ -1,0 +1,1 @@
+"""Prompt embeddings: recipes, tokenising, batching and the text encoder."""

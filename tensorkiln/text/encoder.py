@@ -1,0 +1,130 @@
+"""The text encoder that the store drives: the fastest way that has been proven on this model."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import torch
+from torch import Tensor
+
+from tensorkiln.compute import devices
+from tensorkiln.compute.agreement import agreement, limit_for
+from tensorkiln.core.checks import Check
+from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.fingerprint import Digests, digest_json
+from tensorkiln.core.hub import ModelSource, model_stamps
+from tensorkiln.core.progress import Advance, log
+from tensorkiln.store.pipeline import Json
+from tensorkiln.store.rows import Row
+from tensorkiln.text import model_files
+from tensorkiln.text.architectures import fastest_path
+from tensorkiln.text.model import load_model, plain_pass
+from tensorkiln.text.passes import Passes
+from tensorkiln.text.recipe import Recipe
+from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.text.tokens import Tokenizer
+from tensorkiln.text.trial import choose_path
+
+_CPU_TOKEN_BUDGET = 1024
+_MAX_GPU_TOKEN_BUDGET = 16_384
+_WIDTHS_OF_MEMORY_A_TOKEN = 200
+
+
+class TextEncoder:
+    def __init__(self, job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> None:
+        source, files = ModelSource(**job["model"]), model_files.ModelFiles(**job["files"])
+        self._recipe, self._width = Recipe(**job["recipe"]), job["width"]
+        self._device = devices.choose_device(settings.device)
+        dtype = devices.choose_dtype(settings.compute_dtype, self._device)
+        self._tokenizer = Tokenizer(model_files.open_tokenizer(source, files), self._recipe)
+        folder = model_files.weights_folder(source, files)
+        config = model_files.open_config(source, files)
+        self._model = load_model(folder, config, self._device, dtype)
+        self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
+        self._source, self._files, self._job = source, files, job
+        self._stamps = job["stamps"]
+        self._require_planned_model()
+        self.loaded_at = time.time()
+
+        known = fastest_path(source.json(files.config))
+        fastest = known if settings.fast_path == "auto" else settings.fast_path
+        self._passes = Passes(self._model, self._recipe, causal=known in ("tree", "prefix"))
+        self._budget = settings.token_budget or self._default_budget(dtype)
+        self._verdict = choose_path(
+            fastest,
+            [ids for ids in self.prepare(trial) if ids],
+            lambda path, sequences: self._run(path, sequences, lambda _: None, trial=True),
+            lambda ids: plain_pass(self._model, ids, self._recipe),
+            limit_for(dtype, getattr(torch, self._recipe.store_dtype)),
+        )
+        self.record = devices.describe(self._device, dtype) | asdict(self._verdict)
+
+    def prepare(self, rows: Sequence[Row]) -> list[list[int]]:
+        sequences = [tokens.ids for tokens in self._tokenizer([row.source for row in rows])]
+        for row, ids in zip(rows, sequences, strict=True):
+            if max(ids, default=0) >= self._vocabulary:
+                raise InputError(
+                    f"The prompt {row.id!r} has the token {max(ids)}, and {self._source.name} has "
+                    f"only {self._vocabulary:,}. Use the tokenizer that belongs to this model."
+                )
+        return sequences
+
+    def encode(self, prepared: list[list[int]], advance: Advance) -> list[Tensor]:
+        tensors = self._run(self._verdict.path, prepared, advance)
+        # On a CPU the weights may be mapped from their file, and would change with it.
+        self._require_planned_model()
+        return tensors
+
+    def check(self, row: Row, tensor: Tensor) -> Check | None:
+        if not row.length:
+            return None
+        reference = plain_pass(self._model, self.prepare([row])[0], self._recipe)
+        check = agreement(row.id, tensor, reference, self._verdict.limit)
+        remedy = "" if check.passed else ". Try --fast-path padded, or plain."
+        return replace(check, detail=check.detail + remedy)
+
+    def _run(
+        self, path: str, sequences: list[list[int]], advance: Advance, *, trial: bool = False
+    ) -> list[Tensor]:
+        empty = torch.empty(0, self._width, dtype=getattr(torch, self._recipe.store_dtype))
+        done = {number: empty for number, ids in enumerate(sequences) if not ids}
+        advance(len(done))
+        while left := {n: ids for n, ids in enumerate(sequences) if n not in done}:
+            try:
+                for part in self._passes.run(path, left, self._budget, trial=trial):
+                    done |= part
+                    advance(len(part))
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                self._halve_budget(max(map(len, left.values())))
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return [done[number] for number in range(len(sequences))]
+
+    def _halve_budget(self, longest: int) -> None:
+        if self._budget == 1:
+            raise KilnError(
+                f"Out of memory on a single prompt (the longest has {longest:,} tokens). "
+                "Lower --max-length, or use a device with more memory."
+            )
+        self._budget //= 2
+        log.warning("Out of memory. Going on with a budget of %s tokens.", f"{self._budget:,}")
+
+    def _default_budget(self, dtype: torch.dtype) -> int:
+        if self._device.type != "cuda":
+            return _CPU_TOKEN_BUDGET
+        free_bytes, _ = torch.cuda.mem_get_info(self._device)
+        token_bytes = _WIDTHS_OF_MEMORY_A_TOKEN * self._width * dtype.itemsize
+        return int(max(1, min(_MAX_GPU_TOKEN_BUDGET, free_bytes // token_bytes)))
+
+    def _require_planned_model(self) -> None:
+        stamps = digest_json(model_stamps(self._source.name))
+        if stamps == self._stamps:
+            return
+        if (
+            model_files.fingerprint(self._source, self._files, Digests())
+            != self._job["fingerprint"]
+        ):
+            raise KilnError(f"{self._source.name} changed after this run was planned. Run again.")
+        self._stamps = stamps

@@ -1,0 +1,121 @@
+"""The files of a text encoder and its tokenizer: finding, fingerprinting and opening them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.fingerprint import Digests, digest_json
+from tensorkiln.core.hub import ModelSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    "chat_template.jinja",
+)
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Saving a model again rewrites these, and none of them reaches a hidden state.
+_INCIDENTAL_CONFIG_KEYS = {"transformers_version", "_name_or_path", "use_cache"}
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Paths within the source."""
+
+    tokenizer: list[str]
+    config: str
+    weights: list[str]
+    weight_index: str | None
+
+
+def find_files(source: ModelSource) -> ModelFiles:
+    in_pipeline = "text_encoder/config.json" in source.files
+    encoder, tokenizer = ("text_encoder/", "tokenizer/") if in_pipeline else ("", "")
+    if f"{encoder}config.json" not in source.files:
+        raise InputError(
+            f"{source.name} has neither config.json nor text_encoder/config.json. Give a model "
+            "folder, or a pipeline folder with tokenizer/ and text_encoder/."
+        )
+    if not _matching(source, tokenizer, _VOCABULARIES):
+        raise InputError(
+            f"{source.name} has no tokenizer ({tokenizer}tokenizer.json). Save one there."
+        )
+    found = _matching(source, tokenizer, _TOKENIZER_FILES), f"{encoder}config.json"
+    for name in _WEIGHTS:
+        if encoder + name in source.files:
+            return ModelFiles(*found, [encoder + name], None)
+        if (index := f"{encoder}{name}.index.json") in source.files:
+            parts = sorted(set(source.json(index).get("weight_map", {}).values()))
+            return ModelFiles(*found, [encoder + part for part in parts], index)
+    raise InputError(f"{source.name} has no weights ({encoder}{_WEIGHTS[0]}). Save them there.")
+
+
+def fingerprint(source: ModelSource, files: ModelFiles, digests: Digests) -> dict[str, str]:
+    """By content alone: a copy, a move or a download of the same model is the same model."""
+    config = source.json(files.config)
+    tokenizer = {Path(file).name: digests.of(source.path(file)) for file in files.tokenizer}
+    return {
+        "tokenizer": digest_json(tokenizer),
+        "config": digest_json(
+            {key: config[key] for key in config.keys() - _INCIDENTAL_CONFIG_KEYS}
+        ),
+        "weights": digest_json([source.sha256(file, digests) for file in files.weights]),
+    }
+
+
+def open_tokenizer(source: ModelSource, files: ModelFiles) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    folder = _fetched(source, files.tokenizer)
+    with loading(f"the tokenizer in {folder}"):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        )
+    return tokenizer
+
+
+def open_config(source: ModelSource, files: ModelFiles) -> PreTrainedConfig:
+    from transformers import AutoConfig
+
+    path = source.path(files.config)
+    with loading(str(path)):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    return config
+
+
+def weights_folder(source: ModelSource, files: ModelFiles) -> Path:
+    return _fetched(source, [files.config, *filter(None, [files.weight_index]), *files.weights])
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """transformers raises errors of many kinds for a file that it cannot use."""
+    try:
+        yield
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"Could not load {what}: {reason}\nCheck that the files are whole, and that this "
+            "version of transformers knows the model without its own code."
+        ) from error
+
+
+def _fetched(source: ModelSource, files: list[str]) -> Path:
+    paths = [source.path(file) for file in files]
+    return paths[0].parent
+
+
+def _matching(source: ModelSource, folder: str, patterns: tuple[str, ...]) -> list[str]:
+    paths = map(PurePosixPath, source.files)
+    inside = (path for path in paths if path.parent == PurePosixPath(folder))
+    return [str(path) for path in inside if any(map(path.match, patterns))]

@@ -1,0 +1,122 @@
+"""Prompt embeddings, in the store's terms."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import pyarrow as pa
+
+from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.fingerprint import digest_json, stamp
+from tensorkiln.core.hub import find_model, model_stamps
+from tensorkiln.core.progress import log, progress
+from tensorkiln.prompts.settings import prompt_files
+from tensorkiln.store.pipeline import Encoder, Json, Memory, Pipeline, Survey
+from tensorkiln.store.rows import SOURCE_COLUMNS, TEXT, Layout, Row, text_key, values
+from tensorkiln.text import model_files
+from tensorkiln.text.architectures import fastest_path
+from tensorkiln.text.recipe import Recipe, resolve
+from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.text.tokens import Tokenizer
+
+_TEXTS_AT_ONCE = 4096
+
+
+def _stamps(settings: EmbedSettings) -> Json:
+    files = [(os.path.abspath(path), stamp(path)) for path in prompt_files(settings)]
+    return {"sources": digest_json(files), "model": model_stamps(settings.model)}
+
+
+def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
+    from tensorkiln.prompts.table import read_prompts
+
+    prompts = read_prompts(settings, memory.scratch, keep=memory.writable)
+    source = find_model(settings.model, settings.revision, memory.job.get("model"))
+    stamps = digest_json(model_stamps(source.name))
+    files = model_files.find_files(source)
+    model = model_files.fingerprint(source, files, memory.digests)
+
+    # Settling a recipe imports transformers, which an edit that needs no tokenising can spare.
+    asked = digest_json([model, settings.model_dump(include=set(Recipe.__annotations__))])
+    if memory.job.get("asked") == asked:
+        recipe, width = Recipe(**memory.job["recipe"]), memory.job["width"]
+    else:
+        config = model_files.open_config(source, files).get_text_config()
+        recipe = resolve(settings, model_files.open_tokenizer(source, files), config)
+        width = config.hidden_size
+        if recipe.layer in (None, config.num_hidden_layers):
+            width = getattr(config, "word_embed_proj_dim", width)
+
+    def tokenizer() -> Tokenizer:
+        return Tokenizer(model_files.open_tokenizer(source, files), recipe)
+
+    return Survey(
+        identity={"recipe": recipe.identity(), **model},
+        job={
+            "model": asdict(source),
+            "files": asdict(files),
+            "fingerprint": model,
+            "stamps": stamps,
+            "recipe": recipe.identity(),
+            "width": width,
+            "asked": asked,
+        },
+        layout=Layout(recipe.store_dtype, width),
+        rows=_with_keys(prompts.rows),
+        measure=lambda rows: _measure(tokenizer(), recipe, rows),
+        # Neighbours in the alphabet share a prefix; rows of one length need no padding.
+        order="source" if fastest_path(source.json(files.config)) == "tree" else "length",
+        skipped=[
+            f"{row['file']}, line {row['line']}: {row['problem']}"
+            for row in prompts.skipped.to_pylist()
+        ],
+        counts={"overridden": prompts.overridden},
+    )
+
+
+def _with_keys(prompts: pa.Table) -> pa.Table:
+    keys = pa.array(map(text_key, values(prompts["text"])), TEXT, size=len(prompts))
+    columns = [prompts["id"], keys, prompts["text"], prompts["file"].cast(TEXT)]
+    empty = pa.Table.from_pylist([{"id": "", "key": text_key(""), "source": ""}], SOURCE_COLUMNS)
+    return pa.concat_tables([empty, pa.table(columns, schema=SOURCE_COLUMNS)])
+
+
+def _measure(tokenizer: Tokenizer, recipe: Recipe, rows: pa.Table) -> list[tuple[int, str | None]]:
+    measures, truncated, controlling = [], [], []
+    note = json.dumps({"truncated": True})
+    with progress("Tokenising", len(rows), "prompts") as advance:
+        for start in range(0, len(rows), _TEXTS_AT_ONCE):
+            part = rows.slice(start, _TEXTS_AT_ONCE)
+            ids, texts = part["id"].to_pylist(), part["source"].to_pylist()
+            for id, text, tokens in zip(ids, texts, tokenizer(texts), strict=True):
+                measures.append((len(tokens.ids), note if tokens.truncated else None))
+                if tokens.truncated:
+                    truncated.append(id)
+                if tokenizer.has_control_token(text):
+                    controlling.append(id)
+            advance(len(part))
+    too_long = f"Prompts longer than {recipe.max_length:,} tokens"
+    if truncated and recipe.truncate == "error":
+        raise InputError(
+            f"{too_long}: {some(truncated, 20)}. Shorten them, raise --max-length, or use "
+            "--truncate tail or prompt."
+        )
+    if truncated:
+        log.warning("%s are truncated: %s.", too_long, some(truncated, 20))
+    if controlling:
+        log.warning(
+            "These prompts contain the tokenizer's control tokens, which the model will not read "
+            "as text: %s.",
+            some(controlling, 20),
+        )
+    return measures
+
+
+def _load_encoder(job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> Encoder:
+    from tensorkiln.text.encoder import TextEncoder
+
+    return TextEncoder(job, settings, trial)
+
+
+PROMPTS = Pipeline("prompts", "prompts", _stamps, _survey, _load_encoder)
