@@ -24,7 +24,7 @@ from tensorkiln.probes.plan import Item, Plan, fingerprints
 from tensorkiln.probes.unpickle import load_plain
 
 # One item computes while another waits for the disk. Each costs an item's worth of memory.
-_ITEMS_IN_FLIGHT = 3
+_ITEMS_IN_FLIGHT = 2
 
 
 def build(plan: Plan, items: Sequence[Item]) -> None:

@@ -45,7 +45,9 @@ def normalise(
     usable = {p: r for p, r in records.items() if r is not None and r.shape == shape}
     features = {}
     for role, layer in zip(ROLES, family.layers, strict=True):
-        features[role] = torch.empty(settings.chunks, settings.steps, *shape, dtype=torch.float16)
+        # numpy asks for huge pages and torch does not: far fewer page faults.
+        block = np.empty((settings.chunks, settings.steps, *shape), np.float16)
+        features[role] = torch.from_numpy(block)
         for chunk, step in moments:
             features[role][chunk, step] = usable.get(Place(layer, chunk, step), 0)
 
@@ -86,7 +88,7 @@ def normalise(
 def _as_matrix(record: object) -> torch.Tensor | None:
     """The record as a `[tokens, width]` float tensor, if it is one."""
     if isinstance(record, np.ndarray) and record.dtype.char in "efd":
-        record = torch.from_numpy(np.array(record, dtype=record.dtype.newbyteorder("=")))
+        record = torch.from_numpy(np.require(record, record.dtype.newbyteorder("="), ["C", "W"]))
     if not isinstance(record, torch.Tensor) or record.layout != torch.strided or record.is_meta:
         return None
     if record.ndim != 2 or not record.numel() or not record.is_floating_point():

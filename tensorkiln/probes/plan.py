@@ -112,7 +112,8 @@ def writing(settings: ProbeSettings) -> Iterator[Plan]:
             yield current
         finally:
             with suppress(OSError):  # only a cache, and a full disk has its own error on the way
-                write_note(root, root / _DIGESTS, current.digests.seen)
+                seen = current.digests.seen.items()
+                write_note(root, root / _DIGESTS, {p: e for p, e in seen if os.path.exists(p)})
 
 
 def fingerprints(settings: ProbeSettings, name: str, digests: Iterable[str]) -> dict[str, Any]:

@@ -33,11 +33,9 @@ def publish(plan: Plan) -> bool:
 
     changed = not is_published(plan)
     built = [item for item in plan.wanted if item.staged]
-    entries = plan.manifest["inventory"] if plan.manifest else []
-    checksums = {(entry["family"], entry["prompt_id"]): entry.get("checksum") for entry in entries}
     with opened_lock(root / READERS_LOCK) as readers:
         for item in built:
-            _install(plan, item, checksums.get((item.family, item.prompt_id)))
+            _install(plan, item)
         for family in {item.family for item in built}:
             sync(root / family)
         if changed:
@@ -94,13 +92,13 @@ def _entry(root: Path, item: Item) -> dict[str, Any]:
     return documented | {key: item.record[key] for key in item.record if key not in documented}
 
 
-def _install(plan: Plan, item: Item, published_checksum: str | None) -> None:
+def _install(plan: Plan, item: Item) -> None:
     root = plan.settings.output_root
     staged = staged_path(root, item.family, item.prompt_id)
     final = item_path(root, item.family, item.prompt_id)
     final.parent.mkdir(exist_ok=True)
-    if published_checksum not in (None, item.record["checksum"]) and final.exists():
-        _retire(final, retired_path(root, str(published_checksum)))
+    if final.exists():
+        _retire(final, retired_path(root, plan.digests.of(final)))
     staged.replace(final)
 
 
@@ -112,3 +110,4 @@ def _retire(item: Path, retired: Path) -> None:
             os.link(item, retired)
         except OSError:  # a file system without hard links
             item.replace(retired)
+        sync(retired.parent)

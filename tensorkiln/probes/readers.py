@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -112,35 +112,38 @@ def _read_arrays(archive: zipfile.ZipFile, wanted: Sequence[Place]) -> Snapshot:
         raise InputError("has stages, chunks and steps of different lengths. Record it again")
     places = {(f"block_{place.layer}", place.chunk, place.step): place for place in wanted}
     labels = zip(stages.tolist(), chunks.tolist(), steps.tolist(), strict=True)
-    records: dict[Place, NDArray[Any]] = {}
+    kept = {row: places[label] for row, label in enumerate(labels) if label in places}
     with opened("features") as file:
-        for label, row in zip(labels, _rows(file, len(stages)), strict=True):
-            if place := places.get(label):
-                if place in records and not np.array_equal(records[place], row, equal_nan=True):
-                    raise InputError(f"has two different rows for {place}. Record it again")
-                records[place] = row
+        rows = _read_rows(file, list(kept), total=len(stages))
+    records: dict[Place, NDArray[Any]] = {}
+    for place, row in zip(kept.values(), rows, strict=True):
+        if place in records and not np.array_equal(records[place], row, equal_nan=True):
+            raise InputError(f"has two different rows for {place}. Record it again")
+        records[place] = row
     timesteps, coords = array("timesteps"), array("coords")
     if coords.ndim != 2 or coords.shape[1] != 3:
         raise InputError(f"has coords of shape {list(coords.shape)}, not [tokens, 3]")
     return Snapshot(records, timesteps=timesteps.astype(np.float32), coords=coords.astype(np.int64))
 
 
-def _rows(file: IO[bytes], count: int) -> Iterator[NDArray[Any]]:
-    """The rows of a `.npy` stream in one pass, without ever holding the unwanted ones."""
+def _read_rows(file: IO[bytes], kept: list[int], total: int) -> NDArray[Any]:
+    """Some rows of a `.npy` stream, in one pass that never holds the others."""
     npy = np.lib.format
     old = npy.read_magic(file) == (1, 0)
-    shape, by_column, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-        file
-    )
-    if shape[:1] != (count,):
-        raise InputError(f"has features of shape {list(shape)} for {count} stages. Record it again")
+    read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+    shape, by_column, dtype = read_header(file)
+    if shape[:1] != (total,):
+        raise InputError(f"has features of shape {list(shape)} for {total} stages. Record it again")
     if by_column:
         file.seek(0)
-        yield from npy.read_array(file, allow_pickle=False)
-        return
-    for _ in range(count):
+        return npy.read_array(file, allow_pickle=False)[kept]
+    rows = np.empty((len(kept), *shape[1:]), dtype)
+    slots = {row: slot for slot, row in enumerate(kept)}
+    for row in range(total):  # to the end, where zipfile checks the CRC
         data = file.read(math.prod(shape[1:]) * dtype.itemsize)
-        yield np.frombuffer(data, dtype).reshape(shape[1:])
+        if row in slots:
+            rows[slots[row]] = np.frombuffer(data, dtype).reshape(shape[1:])
+    return rows
 
 
 READERS: dict[Layout, Callable[[Path, Sequence[Place]], Snapshot]] = {
