@@ -13,9 +13,19 @@ _IGNORED_PREFIXES = (".", "~$", "__MACOSX")
 
 
 class SourceFile(NamedTuple):
-    path: Path
-    relative: Path | None
-    """The path below the folder that was given; None if named directly or by a glob."""
+    """Holds strings: a million `Path` objects take longer to make than their files to list."""
+
+    location: str
+    below: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
+
+    @property
+    def relative(self) -> Path | None:
+        """The path below the folder that was given; None if named directly or by a glob."""
+        return None if self.below is None else Path(self.below)
 
 
 def find_files(paths: Sequence[Path], suffixes: Collection[str]) -> list[SourceFile]:
@@ -37,16 +47,24 @@ def find_files(paths: Sequence[Path], suffixes: Collection[str]) -> list[SourceF
 
 def _expand(path: Path, endings: tuple[str, ...]) -> Iterator[tuple[str, SourceFile]]:
     if path.is_dir():
-        yield from _walk(path, Path(), endings, (os.path.realpath(path),))
+        yield from _walk(str(path), "", endings, (os.path.realpath(path),))
     elif path.is_file():
-        yield _identity(path), SourceFile(path, None)
+        yield _identity(path), SourceFile(str(path))
     elif not path.exists():
         for match in _matches(path):
             if match.name.startswith(_IGNORED_PREFIXES):
                 continue
-            # `**` lists the files of every folder that it lists.
-            if "**" not in path.parts if match.is_dir() else match.name.lower().endswith(endings):
-                yield from _expand(match, endings) if match.exists() else ()
+            if match.is_dir():
+                if "**" not in path.parts:  # which matches the folder's files by itself
+                    yield from _expand(match, endings)
+            elif match.name.lower().endswith(endings) and _is_file(match):
+                yield _identity(match), SourceFile(str(match))
+
+
+def _is_file(entry: Path | os.DirEntry[str]) -> bool:
+    if entry.is_symlink() and not os.path.exists(entry):
+        raise InputError(f"{os.fspath(entry)} is a link to nothing. Fetch its file, or remove it.")
+    return entry.is_file()
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -62,7 +80,7 @@ def _identity(path: Path) -> str:
 
 
 def _walk(
-    folder: Path, below: Path, endings: tuple[str, ...], real_folders: tuple[str, ...]
+    folder: str, below: str, endings: tuple[str, ...], real_folders: tuple[str, ...]
 ) -> Iterator[tuple[str, SourceFile]]:
     with os.scandir(folder) as scan:
         entries = sorted(scan, key=lambda entry: entry.name)
@@ -73,12 +91,9 @@ def _walk(
         if entry.is_dir():
             real = os.path.realpath(entry.path)
             if real not in real_folders:  # a link back up would never end
-                yield from _walk(folder / name, below / name, endings, (*real_folders, real))
-        elif name.lower().endswith(endings):
-            if entry.is_file():
-                yield f"{real_folders[-1]}/{name}", SourceFile(folder / name, below / name)
-            elif entry.is_symlink():
-                raise InputError(f"{entry.path} is a link to nothing. Fetch its file or remove it.")
+                yield from _walk(entry.path, f"{below}{name}/", endings, (*real_folders, real))
+        elif name.lower().endswith(endings) and _is_file(entry):
+            yield f"{real_folders[-1]}/{name}", SourceFile(entry.path, below + name)
 
 
 def _why_nothing(path: Path, endings: tuple[str, ...]) -> str:

@@ -7,8 +7,9 @@ stale row, like an entry of another format, simply matches nothing.
 
 import os
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +24,10 @@ from tensorkiln.core.fingerprint import (
     stamp,
     stamp_before_reading,
 )
-from tensorkiln.core.progress import Advance, progress
+from tensorkiln.core.progress import progress
 from tensorkiln.core.sources import SourceFile
 from tensorkiln.prompts.parse import Kind, parse
+from tensorkiln.prompts.selection import select
 from tensorkiln.prompts.settings import PromptSettings, is_caption
 
 FORMAT = 1
@@ -44,6 +46,17 @@ _SCHEMA = pa.schema(
 )
 
 
+class _Source(NamedTuple):
+    position: int
+    file: SourceFile
+    stamp: str
+    key: bytes
+
+    @property
+    def changed_ns(self) -> int:
+        return int(self.stamp.rpartition(":")[2])
+
+
 class Memo:
     def __init__(self, folder: Path | None, settings: PromptSettings, *, keep: bool) -> None:
         self.parsed_files = 0
@@ -58,26 +71,20 @@ class Memo:
 
     def findings(self, files: Sequence[SourceFile], *, override: bool) -> pa.Table:
         """Every file's findings in order. The column `file` is an index into `files`."""
-        keys: list[bytes] = []
-        groups: dict[str, list[int]] = {}
+        here = os.getcwd()
+        groups: dict[str, list[_Source]] = {}
         for index, file in enumerate(files):
-            now = stamp(file.path) or "0"
-            keys.append(self._key(file, now, override))
+            now = stamp(file.location) or "0"
+            path = os.path.join(here, file.location)
+            caption = file.below if is_caption(file) else ""
+            key = xxhash.xxh3_128_digest(os.fsencode(f"{self._options}\0{path}\0{caption}\0{now}"))
             small = int(now.partition(":")[0]) < SMALL_FILE_BYTES
-            groups.setdefault("" if small else os.path.abspath(file.path), []).append(index)
-
-        pieces = []
-        for name, members in groups.items():
-            group = digest_json([FORMAT, override, name])
-            table = self._updated(
-                group, [files[i] for i in members], [keys[i] for i in members], override
-            )
-            indices = np.array(members, np.int32)[table["file"].to_numpy()]
-            table = table.drop_columns(["key", "file"]).append_column("file", pa.array(indices))
-            # Large files come between the small ones: cut there, which copies nothing.
-            gaps = np.flatnonzero(np.diff(indices) > 1) + 1
-            pieces += [(indices[a], table[a:b]) for a, b in pairwise([0, *gaps, len(table)])]
-        return pa.concat_tables(piece for _, piece in sorted(pieces, key=lambda pair: pair[0]))
+            groups.setdefault("" if small else path, []).append(_Source(index, file, now, key))
+        tables = [
+            self._updated(digest_json([FORMAT, override, name]), sources, override)
+            for name, sources in groups.items()
+        ]
+        return _in_order(pa.concat_tables(tables).drop_columns("key"))
 
     def remove_unused(self) -> None:
         if self._keep and self._folder:
@@ -85,53 +92,39 @@ class Memo:
             for entry in set(self._folder.glob("*.arrow")) - self._used:
                 atomic.remove(entry)
 
-    def _key(self, file: SourceFile, its_stamp: str, override: bool) -> bytes:
-        caption = file.relative if is_caption(file) else ""
-        key = f"{self._options}\0{override}\0{os.path.abspath(file.path)}\0{caption}\0{its_stamp}"
-        return xxhash.xxh3_128_digest(os.fsencode(key))
-
-    def _updated(
-        self, group: str, files: list[SourceFile], keys: list[bytes], override: bool
-    ) -> pa.Table:
+    def _updated(self, group: str, sources: list[_Source], override: bool) -> pa.Table:
         stored = self._load(group)
+        keys = pa.array((source.key for source in sources), pa.binary(16))
         # A file that failed is read again: how far it was read depended on --max-skipped.
         failed = stored["key"].filter(pc.equal(stored["kind"], Kind.BAD_FILE))
-        table = _numbered(stored, keys)
-        usable = pc.and_not(
-            pc.is_valid(table["file"]), pc.is_in(table["key"], failed.combine_chunks())
-        )
-        if not pc.all(usable, min_count=0).as_py():
-            table = table.filter(usable)
-        missing = np.setdiff1d(np.arange(len(files)), table["file"].to_numpy()).tolist()
-        if not missing and len(table) == len(stored):
-            self._used.add(self._entries[group])
-            return _in_order(table)
+        usable = pc.and_not(pc.is_in(stored["key"], keys), pc.is_in(stored["key"], failed))
+        table = select(stored, np.flatnonzero(usable.to_numpy()))
+        known = pc.is_in(keys, table["key"]).to_numpy(zero_copy_only=False)
+        missing = [sources[at] for at in np.flatnonzero(~known)]
+        fresh = pa.Table.from_batches(_batches(self._parse(missing, override)), _SCHEMA)
 
-        with progress("Reading prompt files", len(missing), "files") as advance:
-            rows = self._parse(files, keys, missing, override, advance)
-            batches = list(_batches(rows))
-        fresh = pa.Table.from_batches(batches, _SCHEMA)
-        table = _in_order(pa.concat_tables([table, _numbered(fresh, keys)]))
-        self._save(group, table.drop_columns("file"))
+        table = pa.concat_tables([table, fresh])
+        indices = pa.array((source.position for source in sources), pa.int32())
+        files = pc.take(indices, pc.index_in(table["key"], keys))
+        table = _in_order(table.append_column("file", files))
+        if missing or len(table) != len(stored):
+            self._save(group, table.drop_columns("file"))
+        else:
+            self._used.add(self._entries[group])
         return table
 
-    def _parse(
-        self,
-        files: list[SourceFile],
-        keys: list[bytes],
-        indices: list[int],
-        override: bool,
-        advance: Advance,
-    ) -> Iterator[tuple[object, ...]]:
-        for index in indices:
-            file = files[index]
-            before = stamp_before_reading(file.path)
-            key = keys[index] = self._key(file, before, override)
-            for finding in parse(file, self._settings, override=override):
-                yield key, *finding
-            require_unchanged(file.path, before)
-            self.parsed_files += 1
-            advance(1)
+    def _parse(self, sources: list[_Source], override: bool) -> Iterator[tuple[object, ...]]:
+        if not sources:
+            return
+        # One wait, for the file that changed last, makes every stamp safe to compare.
+        stamp_before_reading(max(sources, key=lambda source: source.changed_ns).file.path)
+        with progress("Reading prompts", len(sources), "files") as advance:
+            for source in sources:
+                for finding in parse(source.file, self._settings, override=override):
+                    yield source.key, *finding
+                require_unchanged(source.file.path, source.stamp)
+                self.parsed_files += 1
+                advance(1)
 
     def _load(self, group: str) -> pa.Table:
         entry = self._entries.get(group)
@@ -151,7 +144,8 @@ class Memo:
         temporary = atomic.temporary_path(self._folder)
         try:
             with temporary.open("wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-                writer.write_table(table, _BATCH_ROWS)
+                for start in range(0, len(table), _BATCH_ROWS):
+                    writer.write_table(table.slice(start, _BATCH_ROWS).combine_chunks())
             entry = self._folder / f"{group}.{digest_file(temporary)}.arrow"
             temporary.replace(entry)  # no sync: the checksum catches what a power cut leaves
         finally:
@@ -164,10 +158,5 @@ def _batches(rows: Iterator[tuple[object, ...]]) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA)
 
 
-def _numbered(table: pa.Table, keys: list[bytes]) -> pa.Table:
-    return table.append_column("file", pc.index_in(table["key"], pa.array(keys, pa.binary(16))))
-
-
 def _in_order(table: pa.Table) -> pa.Table:
-    files = table["file"].to_numpy()
-    return table.take(np.argsort(files, kind="stable")) if (np.diff(files) < 0).any() else table
+    return select(table, np.argsort(table["file"].to_numpy(), kind="stable"))

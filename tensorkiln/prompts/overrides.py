@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.prompts.selection import select
+
 _BLOCK_ROWS = 65_536
 
 
@@ -26,11 +28,11 @@ def apply(rows: pa.Table, overrides: pa.Table) -> pa.Table:
     replaced = pc.or_(
         pc.is_in(rows["id"], overrides["id"]), pc.is_in(rows["name"], overrides["id"])
     ).to_numpy()
-    overrides = overrides.sort_by("target")
+    overrides = select(overrides, np.argsort(overrides["target"].to_numpy(), kind="stable"))
     targets = overrides["target"].to_numpy()
     overrides = overrides.select(rows.column_names)
     blocks = []
-    # A block at a time, so that only the blocks with an override are copied.
+    # A block at a time, which bounds the copies where overrides are dense.
     for start in range(0, len(rows), _BLOCK_ROWS):
         block = rows.slice(start, _BLOCK_ROWS)
         kept = np.flatnonzero(~replaced[start : start + _BLOCK_ROWS])
@@ -38,6 +40,6 @@ def apply(rows: pa.Table, overrides: pa.Table) -> pa.Table:
             first, last = np.searchsorted(targets, [start, start + _BLOCK_ROWS])
             sources = np.concatenate([kept, len(block) + np.arange(last - first)])
             order = np.argsort(np.concatenate([start + kept, targets[first:last]]), kind="stable")
-            block = pa.concat_tables([block, overrides[first:last]]).take(sources[order])
+            block = select(pa.concat_tables([block, overrides[first:last]]), sources[order])
         blocks.append(block)
     return pa.concat_tables(blocks)

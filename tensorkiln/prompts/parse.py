@@ -2,11 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from itertools import chain
+from itertools import product
 
-from tensorkiln.core.errors import MAX_LISTED_PROBLEMS
 from tensorkiln.core.sources import SourceFile
 from tensorkiln.prompts.settings import PromptSettings, is_caption
 from tensorkiln.tables import (
@@ -24,11 +24,17 @@ from tensorkiln.tables import (
 )
 from tensorkiln.tables.read import NO_ROWS, format_suffix
 from tensorkiln.tables.records import Item
-from tensorkiln.tables.text import text_file
+from tensorkiln.tables.text import open_text
 
+_COUNTED_BAD_ROWS = 10_000
+_USUAL_ID = Column(("id",))
 _PROMPT = Column(("prompt", "caption", "text"), option="--prompt-column")
-_NO_ID = "the row has no id, while other rows have one. Give it an id."
-_SEVERAL_LINES = (
+_ZERO_BYTES = "the text has zero bytes, as a crash while writing leaves them. Write it again."
+_LIKE_A_TABLE = Notice(
+    "read as one prompt a line, though it starts like a table. If it is one, end its name in "
+    ".jsonl, .csv or .tsv."
+)
+_SEVERAL_LINES = Notice(
     "a .txt file in a folder is one caption, and this one has several lines. If it is a list "
     "with one prompt a line, name the file itself or use a glob such as 'folder/*.txt'."
 )
@@ -54,11 +60,11 @@ def text_id(text: str) -> str:
 
 
 def parse(file: SourceFile, settings: PromptSettings, *, override: bool) -> Iterator[Finding]:
-    """Stops early once the run is sure to fail and has enough problems to show."""
-    patience = MAX_LISTED_PROBLEMS + (settings.max_skipped if settings.on_error == "skip" else 0)
+    """Stops early once the run is sure to fail, so that a wrong file is refused quickly."""
+    patience = settings.max_skipped + _COUNTED_BAD_ROWS
     line = 0
     try:
-        for finding in _findings(_items(file, settings, override), settings, override):
+        for finding in _findings(_items(file, settings, override), settings):
             line = finding[1]
             if finding[0] is Kind.BAD_ROW and (patience := patience - 1) < 0:
                 raise TableError(file.path, line, "reading stopped here, after too many bad rows.")
@@ -70,7 +76,7 @@ def parse(file: SourceFile, settings: PromptSettings, *, override: bool) -> Iter
         yield Kind.BAD_FILE, 0, "", -1, "permission denied. Make the file readable."
 
 
-def _findings(items: Iterator[Item], settings: PromptSettings, override: bool) -> Iterator[Finding]:
+def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Finding]:
     numbered = settings.numbers_variants
     for item in items:
         if isinstance(item, Record):
@@ -121,55 +127,49 @@ def _items(file: SourceFile, settings: PromptSettings, override: bool) -> Iterat
 
 
 def _table(file: SourceFile, settings: PromptSettings, override: bool) -> Iterator[Item]:
-    id_column = Column(
-        (settings.id_column or "id",), override or bool(settings.id_column), "--id-column"
-    )
-    prompts = [Column((name,), option="--prompt-column") for name in settings.prompt_column]
-    layouts = [[id_column, *(prompts or [_PROMPT])]]
-    if override:  # often written by another tool than the main files, with the usual names
-        layouts += [
-            [id_column, _PROMPT],
-            [Column(("id",)), *layouts[0][1:]],
-            [Column(("id",)), _PROMPT],
-        ]
+    required = override or bool(settings.id_column)
+    ids = [Column((settings.id_column or "id",), required, "--id-column")]
+    named = [Column((name,), option="--prompt-column") for name in settings.prompt_column]
+    prompts = [named or [_PROMPT]]
+    if override:  # often written by another tool than the main files, and with the usual names
+        ids.append(_USUAL_ID)
+        prompts.append([_PROMPT])
     errors = []
-    for columns in layouts:
+    for id_column, prompt_columns in product(ids, prompts):
         try:
-            yield from read_table(file.path, columns, settings.encoding)
+            yield from read_table(file.path, [id_column, *prompt_columns], settings.encoding)
             return
-        except MissingColumnError as error:
+        except MissingColumnError as error:  # raised before any row
             errors.append(error)
     raise errors[0]
 
 
 def _one_a_line(file: SourceFile, settings: PromptSettings) -> Iterator[Item]:
-    source = text_file(file.path, settings.encoding)
-    yield from source.notices
-    rows = (
-        Record(number, [ABSENT, text])
-        for number, line in enumerate(source.lines(), 1)
-        if (text := line.rstrip("\r\n").removeprefix("\ufeff")).strip()
-    )
-    if (first := next(rows, None)) is None:
+    empty = True
+    with open_text(file.path, settings.encoding) as source:
+        yield from source.notices
+        for number, line in enumerate(source.lines(), 1):
+            text = line.rstrip("\r\n").removeprefix("\ufeff")
+            if not text.strip():
+                continue
+            if empty and (text.startswith('{"') or _PROMPT.matches(re.split("[\t,;]", text))):
+                yield _LIKE_A_TABLE
+            empty = False
+            yield BadRow(number, _ZERO_BYTES) if "\0" in text else Record(number, [ABSENT, text])
+    if empty:
         raise TableError(file.path, 0, NO_ROWS)
-    start = str(first.values[1])
-    if start.startswith('{"') or _PROMPT.matches(start.replace("\t", ",").split(",")):
-        yield Notice(
-            "read as one prompt a line, though it starts like a table. If it is one, end its "
-            "name in .jsonl, .csv or .tsv."
-        )
-    yield from chain([first], rows)
 
 
 def _caption(file: SourceFile, settings: PromptSettings) -> Iterator[Item]:
-    source = text_file(file.path, settings.encoding)
-    yield from source.notices
-    with source.open() as opened:
-        text = opened.read(limits.MAX_ROW_CHARACTERS + 1)
-    if len(text) > limits.MAX_ROW_CHARACTERS:
-        raise limits.too_long(file.path, 1)
+    with open_text(file.path, settings.encoding) as source:
+        yield from source.notices
+        text = ""
+        while more := source.file.read(1 << 16):
+            text += more
+            if len(text) > limits.MAX_ROW_CHARACTERS:
+                raise limits.too_long(source.path, 1)
     text = text.rstrip("\r\n")
     if "\n" in text or "\r" in text:
-        yield Notice(_SEVERAL_LINES)
-    name = str(file.relative)
-    yield Record(1, [name[: name.lower().rindex(".txt")], text])
+        yield _SEVERAL_LINES
+    name = re.sub(r"(?i)\.txt(\.gz)?\Z", "", file.below or "")
+    yield BadRow(1, _ZERO_BYTES) if "\0" in text else Record(1, [name, text])

@@ -17,13 +17,13 @@ SUFFIXES = (*TABLE_SUFFIXES, ".txt", ".txt.gz")
 class PromptSettings(Settings):
     prompts: list[Path] = Field(min_length=1)
     """Files (JSONL, JSON, CSV, TSV, Parquet, text), folders or globs that hold the prompts."""
-    overrides: list[Path] = Field(default=[])
+    overrides: list[Path] = Field(default_factory=list)
     """Files whose rows replace the text of the same ids in the prompt files."""
     variants: bool = False
     """A row may hold a list of captions. Every caption gets the id `<id>#<k>`."""
     id_column: str | None = None
     """The column of ids. By default `id`, or else the id comes from the text's hash."""
-    prompt_column: list[str] = Field(default=[])
+    prompt_column: list[str] = Field(default_factory=list)
     """The column of prompts. By default `prompt`, `caption` or `text`. Several give variants."""
     encoding: str | None = None
     """The encoding of files with no byte order mark. By default UTF-8, or else Windows-1252."""
@@ -63,18 +63,22 @@ def prompt_files(settings: PromptSettings) -> list[Path]:
 def find_prompt_files(settings: PromptSettings) -> tuple[list[SourceFile], list[SourceFile]]:
     """The main files and the overrides. An override inside a main folder is only an override."""
     main, overrides = _find(settings.prompts), _find(settings.overrides)
-    names = {file.path.name for file in overrides}
-    taken = {os.path.abspath(file.path) for file in overrides}
-    others = [f for f in main if f.path.name not in names or os.path.abspath(f.path) not in taken]
-    return others or main, overrides
+    if overrides:
+        taken = {os.path.abspath(file.location) for file in overrides}
+        main = [file for file in main if os.path.abspath(file.location) not in taken] or main
+    return main, overrides
 
 
 def is_caption(file: SourceFile) -> bool:
-    return file.relative is not None and file.path.name.lower().endswith((".txt", ".txt.gz"))
+    return file.below is not None and file.below.lower().endswith((".txt", ".txt.gz"))
 
 
 def _find(paths: Sequence[Path]) -> list[SourceFile]:
     files = find_files(paths, SUFFIXES)
     # Dataset downloaders write `1.json` beside `1.txt`: it describes that sample, and is no table.
-    captioned = {str(file.path)[: -len(".txt")] + ".json" for file in files if is_caption(file)}
-    return [file for file in files if file.relative is None or str(file.path) not in captioned]
+    sidecars = {file.location for file in files if file.below and file.below.endswith(".json")}
+    if sidecars:
+        sidecars &= {
+            file.location.removesuffix(".txt") + ".json" for file in files if is_caption(file)
+        }
+    return [file for file in files if file.location not in sidecars]

@@ -16,16 +16,23 @@ from tensorkiln.tables.records import (
     Record,
     TableError,
     locate,
+    near_misses,
 )
 from tensorkiln.tables.text import TextFile
 
 _DELIMITERS = ",\t;|"
+_MAX_HEADER_CHARACTERS = 20_000
+_SPACES_KEPT = Notice(
+    "the spaces after the delimiters are kept, as part of the cells. Remove them if they are not."
+)
 
 
 class _Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
+    spaced: bool
+    """Typed as `id, prompt`."""
 
 
 def read_delimited(source: TextFile, columns: Sequence[Column], usual: str) -> Iterator[Item]:
@@ -37,6 +44,7 @@ def read_delimited(source: TextFile, columns: Sequence[Column], usual: str) -> I
     header = max(candidates, key=lambda candidate: _fit(candidate, columns))
     positions = locate(columns, header.names, source.path, header.line)
     yield from _doubts_about_title(header, candidates)
+    yield from near_misses(columns, header.names)
 
     quoted = True
     if header.delimiter == "\t":
@@ -45,6 +53,7 @@ def read_delimited(source: TextFile, columns: Sequence[Column], usual: str) -> I
             yield notice
     # Spreadsheets pad rows, the header too, with empty cells on the right.
     width = max(index for index, name in enumerate(header.names) if name.strip()) + 1
+    watch_spaces = header.spaced
     for row in _rows(source, header, quoted):
         if isinstance(row, BadRow):
             yield row
@@ -52,6 +61,9 @@ def read_delimited(source: TextFile, columns: Sequence[Column], usual: str) -> I
         line, cells = row
         if not any(map(str.strip, cells)) or (width > 1 and _repeats(header, cells)):
             continue
+        if watch_spaces and any(cell.startswith(" ") for cell in cells[1:]):
+            watch_spaces = False
+            yield _SPACES_KEPT
         if width <= len(cells) <= len(header.names) and not any(cells[width:]):
             yield Record(line, [ABSENT if at is None else cells[at] for at in positions])
         else:
@@ -61,9 +73,10 @@ def read_delimited(source: TextFile, columns: Sequence[Column], usual: str) -> I
 def _candidates(source: TextFile, usual: str) -> Iterator[_Header]:
     for number, line in enumerate(islice(source.lines(), limits.MAX_TITLE_LINES + 1), 1):
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
-            names = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            start = line[:_MAX_HEADER_CHARACTERS]
+            names = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
             if _filled(names):
-                yield _Header(number, delimiter, names)
+                yield _Header(number, delimiter, names, f"{delimiter} " in line)
 
 
 def _filled(cells: list[str]) -> int:
@@ -93,7 +106,9 @@ def _doubts_about_title(header: _Header, candidates: list[_Header]) -> Iterator[
 def _repeats(header: _Header, cells: list[str]) -> bool:
     """Joining files with `cat` repeats the header."""
     return (
-        cells[1:] == header.names[1:] and cells[0].lstrip('\ufeff"').rstrip('"') == header.names[0]
+        len(cells) == len(header.names)
+        and cells[1].strip() == header.names[1].strip()
+        and [cell.strip('\ufeff" ') for cell in cells] == [name.strip() for name in header.names]
     )
 
 

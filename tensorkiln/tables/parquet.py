@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorkiln.tables import limits
-from tensorkiln.tables.records import ABSENT, Column, Item, Record, TableError, locate
+from tensorkiln.tables.records import ABSENT, Column, Item, Record, TableError, locate, near_misses
 from tensorkiln.tables.text import refuse_stranger
 
 _BATCH_ROWS = 256
@@ -15,23 +15,28 @@ _BATCH_ROWS = 256
 
 def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Item]:
     with path.open("rb") as file:
-        refuse_stranger(path, file.read(1024))
+        if not (head := file.read(1024)).startswith(b"PAR1"):
+            refuse_stranger(path, head)
         try:
             parquet = pq.ParquetFile(file, buffer_size=1 << 20, page_checksum_verification=True)
             yield from _records(parquet, path, columns)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            reason = str(error).splitlines()[0].rstrip(".")
+            reason = str(error).partition("\n")[0].rstrip(".")
             problem = f"this is not a complete Parquet file ({reason}). Copy or write it again."
             raise TableError(path, 0, problem) from error
 
 
-def _records(parquet: pq.ParquetFile, path: Path, columns: Sequence[Column]) -> Iterator[Record]:
+def _records(parquet: pq.ParquetFile, path: Path, columns: Sequence[Column]) -> Iterator[Item]:
     header = parquet.schema_arrow.names
+    yield from near_misses(columns, header)
     names = [None if at is None else header[at] for at in locate(columns, header, path, 0)]
     wanted = list(dict.fromkeys(name for name in names if name is not None))
-    limits.require_plausible_size(path, _declared_bytes(parquet.metadata, wanted))
+    declared_bytes = _declared_bytes(parquet.metadata, wanted)
+    limits.require_plausible_size(path, declared_bytes)
+    # A file that packs this well may repeat one huge value on every row.
+    batch_rows = 4 if declared_bytes > 15 * path.stat().st_size else _BATCH_ROWS
     line = unpacked_bytes = 0
-    for batch in parquet.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False):
+    for batch in parquet.iter_batches(batch_rows, columns=wanted, use_threads=False):
         unpacked_bytes += batch.nbytes  # repeated values are declared only once
         limits.require_plausible_size(path, unpacked_bytes)
         cells = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from tensorkiln.tables.delimited import read_delimited
 from tensorkiln.tables.json_rows import read_json
 from tensorkiln.tables.records import Column, Item, Notice, TableError
-from tensorkiln.tables.text import text_file
+from tensorkiln.tables.text import open_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -44,14 +44,12 @@ def _items(path: Path, columns: Sequence[Column], encoding: str | None) -> Itera
 
         yield from read_parquet(path, columns)
         return
-    source = text_file(path, encoding)
-    if suffix not in _TEXT:
-        problem = (
-            "the name does not say the format. End it in .jsonl, .json, .csv, .tsv or .parquet."
-        )
-        raise TableError(path, 0, problem)
-    yield from source.notices
-    if suffix in _JSON:
-        yield from read_json(source, columns)
-    else:
-        yield from read_delimited(source, columns, _DELIMITERS[suffix])
+    with open_text(path, encoding) as source:
+        yield from source.notices
+        if suffix in _JSON:
+            yield from read_json(source, columns)
+        elif suffix in _DELIMITERS:
+            yield from read_delimited(source, columns, _DELIMITERS[suffix])
+        else:
+            remedy = "End it in .jsonl, .json, .csv, .tsv, .parquet or, for plain lines, .txt."
+            raise TableError(path, 0, f"the name does not say the format. {remedy}")

@@ -1,7 +1,7 @@
 """What a reader is asked for, and what it yields."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -63,7 +63,8 @@ class Column:
     """The flag that chooses this column, for remedies."""
 
     def __str__(self) -> str:
-        return " or ".join(repr(name) for name in self.names)
+        *others, last = map(repr, self.names)
+        return f"{', '.join(others)} or {last}" if others else last
 
     def matches(self, header: Sequence[str]) -> list[int]:
         wanted = {plain(name) for name in self.names}
@@ -92,6 +93,20 @@ class Column:
 
 def plain(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def near_misses(columns: Sequence[Column], header: Sequence[str]) -> Iterator[Notice]:
+    """An optional `id` that is absent beside an `image_id` was probably meant to be that."""
+    for column in columns:
+        if column.option and not column.required and not column.matches(header):
+            last_words = [
+                re.split(r"[\s_-]|(?<=[a-z])(?=[A-Z])", name.strip())[-1] for name in header
+            ]
+            if near := [header[index] for index in column.matches(last_words)]:
+                yield Notice(
+                    f"no column is called {column}. If {some(near)} is meant, "
+                    f"name it with {column.option}."
+                )
 
 
 def locate(

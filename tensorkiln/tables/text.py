@@ -13,7 +13,7 @@ from typing import BinaryIO, TextIO, cast
 from tensorkiln.tables import limits
 from tensorkiln.tables.records import Notice, TableError
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -22,7 +22,11 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_NOT_UTF8 = Notice(
+    "not UTF-8, so read as Windows-1252. If that is wrong, name the encoding with --encoding."
+)
 _STRANGERS = {
+    b"PAR1\x15": "a Parquet file. End its name in .parquet.",
     b"version https://git-lfs.": "a Git LFS pointer, not the file. Fetch it with `git lfs pull`.",
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV UTF-8.",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV UTF-8.",
@@ -37,60 +41,50 @@ _STRANGERS = {
 @dataclass(frozen=True)
 class TextFile:
     path: Path
-    encoding: str
-    notices: tuple[Notice, ...] = ()
-
-    @contextmanager
-    def open(self) -> Iterator[TextIO]:
-        """Line ends are kept. A stray byte becomes a surrogate, so that only its row is refused."""
-        with _unpacked(self.path) as file:
-            try:
-                yield io.TextIOWrapper(file, self.encoding, "surrogateescape", newline="")
-            except UnicodeError as error:
-                raise TableError(
-                    self.path,
-                    0,
-                    f"it is not valid {self.encoding}. Check that the file is complete, "
-                    "or name its encoding with --encoding.",
-                ) from error
+    file: TextIO
+    notices: list[Notice]
 
     def lines(self) -> Iterator[str]:
-        """Only LF, CRLF and CR end a line: U+2028 and its kind are text."""
-        with self.open() as file:
-            number = 0
-            while line := file.readline(limits.MAX_ROW_CHARACTERS + 1):
-                number += 1
-                if len(line) > limits.MAX_ROW_CHARACTERS:
-                    raise limits.too_long(self.path, number)
-                yield line
+        """From the start, with their ends: LF, CRLF or CR. U+2028 and its kind are text."""
+        self.file.seek(0)
+        number = 0
+        while line := self.file.readline(limits.MAX_ROW_CHARACTERS + 1):
+            number += 1
+            if len(line) > limits.MAX_ROW_CHARACTERS:
+                raise limits.too_long(self.path, number)
+            yield line
 
 
-def text_file(path: Path, encoding: str | None = None) -> TextFile:
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
     """A byte order mark decides the encoding; then `encoding`; then UTF-8, or Windows-1252."""
     with _unpacked(path) as file:
         head = file.read(1024)
         refuse_stranger(path, head)
-        if isinstance(file, gzip.GzipFile):
-            while file.read(_CHUNK_BYTES):
-                limits.require_plausible_size(path, file.tell())
         marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-        if known := marked or encoding:
-            return TextFile(path, known)
-        if b"\0" in head[:4]:
-            return TextFile(path, _unmarked_wide_encoding(path, head))
+        encoding = marked or encoding
+        notices = []
+        if not encoding and b"\0" in head:
+            encoding = _unmarked_wide_encoding(path, head)
+        elif not encoding and not _is_utf8(file):
+            encoding, notices = "cp1252", [_NOT_UTF8]
         file.seek(0)
-        if _is_utf8(file):
-            return TextFile(path, "utf-8")
-    notice = Notice(
-        "not UTF-8, so read as Windows-1252. If that is wrong, name the encoding with --encoding."
-    )
-    return TextFile(path, "cp1252", (notice,))
+        # A stray byte becomes a surrogate, so that only its own row is refused.
+        text = io.TextIOWrapper(file, encoding or "utf-8", "surrogateescape", newline="")
+        try:
+            yield TextFile(path, text, notices)
+        except UnicodeError as error:
+            problem = (
+                f"it is not valid {text.encoding}. Check that the file is complete, "
+                "or name its encoding with --encoding."
+            )
+            raise TableError(path, 0, problem) from error
 
 
 def refuse_stranger(path: Path, head: bytes) -> None:
-    for start, what in _STRANGERS.items():
-        if head.startswith(start):
-            raise TableError(path, 0, f"this is {what}")
+    if head.startswith(tuple(_STRANGERS)):
+        what = next(what for start, what in _STRANGERS.items() if head.startswith(start))
+        raise TableError(path, 0, f"this is {what}")
 
 
 def _unmarked_wide_encoding(path: Path, head: bytes) -> str:
@@ -107,6 +101,7 @@ def _is_utf8(file: BinaryIO) -> bool:
     """True for damaged UTF-8 too: one cut character must not garble all the others."""
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     only_ascii = True
+    file.seek(0)
     while chunk := file.read(_CHUNK_BYTES):
         if not decoder.decode(chunk).isascii():
             return True
@@ -122,6 +117,9 @@ def _unpacked(path: Path) -> Iterator[BinaryIO]:
             return
         try:
             with gzip.open(file) as unpacked:
+                while unpacked.read(_CHUNK_BYTES):  # far quicker than finding out row by row
+                    limits.require_plausible_size(path, unpacked.tell())
+                unpacked.seek(0)
                 yield cast(BinaryIO, unpacked)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             problem = f"the gzip file is cut short or damaged ({error}). Copy it again."

@@ -39,9 +39,9 @@ def _kind(value: object) -> str:
         return "null"
     if isinstance(value, bool | int | float):
         return str(value).lower()[:40]
-    return {list: "a list", dict: "an object", tuple: "an object"}.get(
-        type(value), f"of type {type(value).__name__}"
-    )
+    if isinstance(value, dict | tuple):
+        return "an object"
+    return "a list" if isinstance(value, list) else f"of type {type(value).__name__}"
 
 
 def _broken_character(code: int, what: str) -> str:

@@ -1,0 +1,84 @@
+import gzip
+
+import pytest
+
+from tensorkiln.tables import Notice, Record, TableError, as_text, limits
+
+TEXT = "a crème brûlée, “burnt” 🍮\u2028\x85\x0c"
+FILES = {
+    "a.jsonl": f'\n{{"id": "007", "prompt": "{TEXT[:-1]}\\f"}}\n\n',
+    "a.json": f'[\n{{"id": "007",\n "prompt": "{TEXT[:-1]}\\f"}}\n]\n',
+    "a.csv": f'id,prompt\n007,"{TEXT}"\n,\n\n',
+    "a.tsv": f"id\tprompt\n007\t{TEXT}",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_encodings_line_ends_and_gzip_give_the_same_rows(read, name, encoding):
+    for line_end in ("\n", "\r\n", "\r"):
+        content = FILES[name].replace("\n", line_end).encode(encoding)
+        assert read(name, content) == [Record(2, ["007", TEXT])]
+        assert read(f"{name}.gz".upper(), gzip.compress(content)) == [Record(2, ["007", TEXT])]
+
+
+def test_windows_1252_is_read_with_a_notice(read):
+    content = "id,prompt\na,“café”".encode("cp1252")
+    notice, record = read("a.csv", content)
+    assert isinstance(notice, Notice)
+    assert "--encoding" in notice.message
+    assert record.values == ["a", "“café”"]
+    assert read("a.csv", content, encoding="cp1252") == [record]
+
+
+def test_a_named_encoding_is_used_unless_the_file_has_a_mark(read):
+    for encoding in ("shift_jis", "utf-16"):
+        content = "id,prompt\na,猫".encode(encoding)
+        assert read("a.csv", content, encoding="shift_jis") == [Record(2, ["a", "猫"])]
+
+
+def test_one_damaged_character_does_not_turn_utf8_into_windows_1252(read):
+    damaged, whole = read("a.csv", b"id,prompt\na,caf\xc3\n" + "b,café\n".encode())
+    assert as_text(whole.values[1], "prompt") == "café"
+    with pytest.raises(ValueError, match=r"0xc3.*--encoding"):
+        as_text(damaged.values[1], "prompt")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\nsize 5\n", "git lfs pull"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\nsize 5\n", "git lfs pull"),
+        ("a.xlsx", b"PK\x03\x04...", "save the sheet as CSV"),
+        ("a.csv", b"<!DOCTYPE html>\n", "web page"),
+        ("a.csv", b"\x89PNG\r\n\x1a\n\0\0\0\r", "not text"),
+        ("a.csv", "id,prompt\na,b".encode("utf-16")[:-1], "not valid utf-16"),
+        ("a.csv.gz", gzip.compress(b"id,prompt\na,b\n", mtime=0)[:-6], "cut short"),
+        ("a.yaml", b"prompt: a", "does not say the format"),
+        ("a.csv", b"", "no rows"),
+        ("a.csv", b"id,prompt\n,\n", "no rows"),
+        ("a.jsonl", b"\xef\xbb\xbf\n", "no rows"),
+        ("a.json", b" [ ] ", "no rows"),
+    ],
+)
+def test_a_file_that_is_no_table_is_refused_by_name(read, name, content, words):
+    with pytest.raises(TableError, match=f"{name}: .*{words}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.csv", "prompt\n"), ("a.jsonl", '\n{"prompt": "'), ("a.json", '[\n"')]
+)
+def test_an_endless_row_is_refused(read, name, start):
+    with pytest.raises(TableError, match="line 2: the row is longer than the limit"):
+        read(name, start + "x" * (limits.MAX_ROW_CHARACTERS + 1))
+
+
+def test_unpacked_size_is_limited(read, monkeypatch):
+    monkeypatch.setattr(limits, "ALWAYS_UNPACKED_BYTES", 100_000)
+    with pytest.raises(TableError, match="unpacks to more than"):
+        read("a.jsonl.gz", gzip.compress(b"\n" * 2_000_000))
+    ordinary = "prompt\n" + "".join(f"picture {number}\n" for number in range(20_000))
+    assert len(read("a.csv.gz", gzip.compress(ordinary.encode()))) == 20_000
