@@ -1,0 +1,1 @@
+"""Image and video embeddings with the Ming-Omni vision encoder."""

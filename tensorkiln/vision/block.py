@@ -1,0 +1,77 @@
+"""The tower's block, computed in place.
+
+transformers' block allocates a dozen large tensors a layer. Here the layers of one forward pass
+share a few buffers. Without them the block is transformers' own, which the check compares with.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import Qwen3VLVisionConfig
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionBlock
+
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+_VALUES_IN_CACHE = 1 << 17
+
+
+class Workspace:
+    def __init__(self, config: Qwen3VLVisionConfig, lengths: Sequence[int], like: Tensor) -> None:
+        """`lengths` counts the patches of each picture: attention stays within one."""
+        patches = sum(lengths)
+        self.qkv = like.new_empty(patches, 3 * config.hidden_size)
+        self.attended = like.new_empty(patches, config.hidden_size)
+        self.inner = like.new_empty(patches, config.intermediate_size)
+        # Neighbours of one size, such as a clip's frames, share a call of the attention kernel.
+        self.runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+
+
+class Block(Qwen3VLVisionBlock):
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, workspace: Workspace | None = None, **inputs: Any
+    ) -> Tensor:
+        if workspace is None:
+            plain: Tensor = super().forward(hidden, **inputs)
+            return plain
+        attention, mlp = self.attn, self.mlp
+        torch.addmm(
+            attention.qkv.bias, self.norm1(hidden), attention.qkv.weight.T, out=workspace.qkv
+        )
+        self._attend(workspace, *inputs["position_embeddings"])
+        hidden.addmm_(workspace.attended, attention.proj.weight.T).add_(attention.proj.bias)
+        torch.addmm(
+            mlp.linear_fc1.bias, self.norm2(hidden), mlp.linear_fc1.weight.T, out=workspace.inner
+        )
+        activated = self._activate(workspace.inner)
+        return hidden.addmm_(activated, mlp.linear_fc2.weight.T).add_(mlp.linear_fc2.bias)
+
+    def _attend(self, workspace: Workspace, cos: Tensor, sin: Tensor) -> None:
+        qkv = workspace.qkv.unflatten(1, (3, self.attn.num_heads, -1))
+        first, second = qkv[:, :2].chunk(2, dim=-1)
+        cos, sin = (table[:, None, None, : first.shape[-1]] for table in (cos, sin))
+        turned = torch.mul(first, sin, out=workspace.attended.view(first.shape))
+        first.mul_(cos).addcmul_(second, sin, value=-1)
+        torch.addcmul(turned, second, cos, out=second)
+
+        start = 0
+        for count, length in workspace.runs:
+            rows = slice(start, start := start + count * length)
+            query, key, value = qkv[rows].unflatten(0, (count, length)).permute(2, 0, 3, 1, 4)
+            heads = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+            workspace.attended[rows].view(heads.shape).copy_(heads)
+
+    def _activate(self, inner: Tensor) -> Tensor:
+        tanh_gelu = self.attn.config.hidden_act == "gelu_pytorch_tanh"
+        if not (tanh_gelu and inner.is_cpu and inner.dtype == torch.float32):
+            activated: Tensor = self.mlp.act_fn(inner)
+            return activated
+        # The same function, since 1 + tanh(u) = 2 sigmoid(2u). Torch's CPU tanh is the slow part.
+        scale = inner.new_tensor(_GELU_SCALE)
+        for part in inner.view(-1).split(_VALUES_IN_CACHE):
+            gate = torch.addcmul(scale, part, part, value=0.044715 * _GELU_SCALE)
+            part.mul_(gate.mul_(part).sigmoid_())
+        return inner
