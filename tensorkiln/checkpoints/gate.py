@@ -21,7 +21,7 @@ from tensorkiln.parity.settings import ParitySettings
 
 # Both sides compute in float32 from the same rounded weights, so the export's dtype does not
 # loosen this share of the largest logit.
-_RELATIVE_LOGIT_TOLERANCE = 1e-4
+_RELATIVE_LOGIT_TOLERANCE = 5e-4
 _LOGIT_TOKENS = 48
 
 

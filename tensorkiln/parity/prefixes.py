@@ -16,6 +16,7 @@ CHUNK_SIZES = (1, 2, 5)
 class Comparison:
     prefix_checks: int
     maximum_logit_error: float
+    error_by_chunk_size: dict[str, float]
     tolerance: float
     wrong_position_error: float | None
     """None, like the next, where the fault changes nothing in this model."""
@@ -34,12 +35,13 @@ def compare(decoder: Decoder, length: int, seed: int) -> Comparison:
         ids = torch.randint(decoder.vocabulary_size, (tokens,), generator=generator).tolist()
         sequences.append((ids, int(tokens * prefix_share) if decoder.has_prefix else 0))
 
-    expected, errors, checks = [], [], 0
+    expected, errors, checks = [], dict.fromkeys(CHUNK_SIZES, 0.0), 0
     with progress("Comparing logits", len(sequences), "sequences") as advance:
         for ids, prefix in sequences:
             expected.append(_uncached(decoder, ids, prefix))
             for size in CHUNK_SIZES:
-                errors.append(largest_difference(_cached(decoder, ids, prefix, size), expected[-1]))
+                error = largest_difference(_cached(decoder, ids, prefix, size), expected[-1])
+                errors[size] = max(errors[size], error)
                 checks += len(chunks(len(ids), prefix, size))
             advance(1)
 
@@ -50,7 +52,8 @@ def compare(decoder: Decoder, length: int, seed: int) -> Comparison:
 
     return Comparison(
         prefix_checks=checks,
-        maximum_logit_error=max(errors),
+        maximum_logit_error=max(errors.values()),
+        error_by_chunk_size={str(size): error for size, error in errors.items()},
         tolerance=decoder.tolerance(max(map(largest_magnitude, expected))),
         wrong_position_error=control(_cached(decoder, *sequences[0], at_position_zero=True)),
         wrong_layer_cache_error=control(_cached(decoder, *sequences[0], from_first_layer=True)),

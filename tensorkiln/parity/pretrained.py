@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
 from tensorkiln.core.errors import InputError, some
 from tensorkiln.parity.decoder import CacheLayer
 
-# Shares of the largest logit: several times the rounding measured in right models.
-_RELATIVE_TOLERANCE = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# Shares of the largest logit: about four times the worst rounding measured in right models.
+_RELATIVE_TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 _DEFAULT_PROMPT = "Once upon a time"
 

@@ -83,6 +83,8 @@ def _require_possible(
 def _judge(comparison: Comparison) -> list[Check]:
     error, limit = comparison.maximum_logit_error, comparison.tolerance
     detail = f"{comparison.prefix_checks} prefixes, token by token and in chunks"
+    if comparison.error_by_chunk_size["1"] <= limit < error:
+        detail += "; only the chunks are wrong"
     checks = [Check("cached_logits", error <= limit, detail, error, limit)]
     controls = {
         "wrong_position": (comparison.wrong_position_error, "the model ignores position ids"),
