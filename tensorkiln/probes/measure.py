@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from tensorkiln.core.atomic import replacing
 from tensorkiln.core.progress import progress
@@ -46,34 +47,27 @@ def write_report(root: Path, *, reuse: bool) -> None:
         _plot(records).savefig(temporary, format="png")
 
 
-def measure(features: torch.Tensor) -> dict[str, torch.Tensor]:
+def measure(features: torch.Tensor) -> dict[str, NDArray[np.float64]]:
     """Means over tokens, each `[chunks, steps]`. A first step or chunk has no cosine: NaN."""
-    chunks, steps = features.shape[:2]
-    result = {name: torch.full((chunks, steps), torch.nan) for name in _MEASURES}
-    before: dict[int, torch.Tensor] = {}
-    # Record by record, so that the float32 copies stay in the processor's cache.
-    for chunk in range(chunks):
-        for step in range(steps):
-            unit = features[chunk, step].float()
-            norms = torch.linalg.vector_norm(unit, dim=1, keepdim=True)
-            unit *= norms.clamp_min(1e-12).reciprocal()
-            result["norm"][chunk, step] = norms.mean()
-            if step:
-                result["step_cosine"][chunk, step] = _mean_dot(unit, before[step - 1])
-            if chunk:
-                result["chunk_cosine"][chunk, step] = _mean_dot(unit, before[step])
-            before[step] = unit
+    values = np.empty(features.shape, np.float32)
+    torch.from_numpy(values).copy_(features)  # several times faster than numpy's conversion
+    norms = np.sqrt(np.vecdot(values, values))
+
+    def cosines(later: Any, earlier: Any) -> Any:
+        lengths = np.maximum(norms[later] * norms[earlier], np.finfo(np.float32).tiny)
+        return (np.vecdot(values[later], values[earlier]) / lengths).mean(-1)
+
+    result = {name: np.full(features.shape[:2], np.nan) for name in _MEASURES}
+    result["norm"][:] = norms.mean(-1)
+    result["step_cosine"][:, 1:] = cosines(np.s_[:, 1:], np.s_[:, :-1])
+    result["chunk_cosine"][1:] = cosines(np.s_[1:], np.s_[:-1])
     return result
-
-
-def _mean_dot(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return torch.dot(left.flatten(), right.flatten()) / len(left)
 
 
 def _item_table(item: dict[str, Any]) -> pd.DataFrame:
     rows = []
     for role, features in item["features"].items():
-        figures = {name: values.numpy() for name, values in measure(features).items()}
+        figures = measure(features)
         for chunk, step in np.ndindex(*features.shape[:2]):
             values = [float(figures[name][chunk, step]) for name in _MEASURES]
             rows.append([item["model_family"], item["prompt_id"], role, chunk, step, *values])

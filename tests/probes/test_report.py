@@ -60,7 +60,7 @@ def test_steps_and_chunks_are_told_apart_and_extreme_tokens_stay_finite():
     features[1] *= -1
     features[:, :, 1] = 0
     figures = measure.measure(features)
-    assert figures["norm"].unique().tolist() == [60000]
+    assert figures["norm"] == pytest.approx(60000)
     assert figures["step_cosine"][:, 1:].flatten().tolist() == pytest.approx([0.5] * 4)
     assert figures["chunk_cosine"][1].tolist() == pytest.approx([-0.5] * 3)
 
