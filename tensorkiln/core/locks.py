@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.progress import log
 
 _POLL_SECONDS = 0.1
@@ -64,8 +65,14 @@ def holding_as_team(path: Path, team: str | None, first: Callable[[], object]) -
 def _enter(path: Path, lock: int, team: str, first: Callable[[], object]) -> bool:
     # The gate makes looking at the holder and joining it one step.
     with opened_lock(path.with_name(f"{path.name}.gate")) as gate:
-        if not try_lock(gate):
-            return False
+        try:
+            if not try_lock(gate):
+                return False
+        except OSError as error:
+            raise KilnError(
+                f"{path} cannot be locked ({error.strerror}), so two writers could mix their work. "
+                "Mount the file system with flock support, or choose another folder."
+            ) from error
         if try_lock(lock):
             command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])[:300]
             name = f"{team} process {os.getpid()} on {socket.gethostname()} ({command})\n"

@@ -8,7 +8,7 @@ from tensorkiln.store import units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import Inventory
 from tensorkiln.store.pipeline import Json, Survey
-from tensorkiln.store.plan import Plan, Unit, refused_rows
+from tensorkiln.store.plan import Plan, Unit, without_refused
 from tensorkiln.store.rows import (
     MEASURE_COLUMNS,
     PLACE_COLUMNS,
@@ -34,13 +34,8 @@ def known_rows(
     """Rows that have a unit already: by the last plan, or else by a shard that holds them."""
     tables = [inventory.of(survey.identity), inventory.of(survey.identity, damaged=True)]
     if earlier and earlier.shard_size == settings.shard_size:
-        planned = earlier.rows
         # A refused row is tried again in a new unit, so that its neighbours are not rewritten.
-        if refused := refused_rows(folder, earlier):
-            planned = planned.filter(
-                pc.invert(pc.is_in(planned["id"], pa.array(list(refused), TEXT)))
-            )
-        tables.insert(0, planned)
+        tables.insert(0, without_refused(folder, earlier))
     return pa.concat_tables(table.select(_ASSIGNED) for table in tables)
 
 

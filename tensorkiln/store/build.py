@@ -16,7 +16,7 @@ from tensorkiln.core.checks import Check, require_passed
 from tensorkiln.core.errors import some
 from tensorkiln.core.progress import Advance, log
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.inventory import mark_damaged
+from tensorkiln.store.inventory import clear_mark, mark_damaged
 from tensorkiln.store.pipeline import Encoder
 from tensorkiln.store.plan import Plan, Receipt, read_receipt, write_receipt
 from tensorkiln.store.rows import Refusal, Row, numbers
@@ -136,6 +136,7 @@ class Builder:
             write_receipt(folder, receipt)
             if name:
                 commit(temporary, folder.root / name)
+                clear_mark(folder, name)  # a damaged shard may come back under its own name
         finally:
             temporary.unlink(missing_ok=True)
         return receipt

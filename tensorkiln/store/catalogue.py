@@ -8,18 +8,17 @@ import pyarrow as pa
 import xxhash
 
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.store.arrow_files import map_table, write_table
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.rows import (
     MEASURE_COLUMNS,
     PLACE_COLUMNS,
     SOURCE_COLUMNS,
     Layout,
-    map_table,
     values,
-    write_table,
 )
 
-COLUMNS = pa.schema([*SOURCE_COLUMNS, *MEASURE_COLUMNS, *PLACE_COLUMNS])
+COLUMNS = pa.schema([*SOURCE_COLUMNS, *MEASURE_COLUMNS, ("unit", pa.int64()), *PLACE_COLUMNS])
 LOOKUPS = ("id", "source")
 
 
@@ -63,8 +62,10 @@ def write_catalogue(folder: Folder, catalogue: Catalogue) -> None:
     write_table(folder.catalogue(catalogue.version), rows.combine_chunks(), about, folder.staging)
 
 
-def read_catalogue(folder: Folder, version: str | None) -> Catalogue | None:
-    mapped = map_table(folder.catalogue(version)) if version else None
+def read_catalogue(
+    folder: Folder, version: str | None, *, verify: bool = False
+) -> Catalogue | None:
+    mapped = map_table(folder.catalogue(version), verify=verify) if version else None
     if mapped is None:
         return None
     rows, about = mapped

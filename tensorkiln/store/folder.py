@@ -2,14 +2,19 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from tensorkiln.core.atomic import write_json
 from tensorkiln.core.formats import require_known_format
 
 FORMAT = 1
+VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,27 @@ class Folder:
         """The claims and receipts of the current plan's units."""
         return self.kiln / "work"
 
+    @property
+    def damage(self) -> Path:
+        """An empty file for each shard that is known to be damaged."""
+        return self.kiln / "damage"
+
+    @property
+    def adopted(self) -> Path:
+        """For each adopted shard, a record of what our own shards say in their headers."""
+        return self.kiln / "adopted"
+
     def catalogue(self, version: str) -> Path:
         return self.kiln / f"catalogue-{version}.arrow"
 
+    def versions(self) -> list[str]:
+        """Those that have a catalogue."""
+        paths = self.kiln.glob("catalogue-*.arrow")
+        names = (path.stem.removeprefix("catalogue-") for path in paths)
+        return sorted(filter(VERSION_NAME.fullmatch, names))
+
     def record(self, name: str) -> dict[str, Any]:
-        """A record in `.kiln`; empty where it is absent or unreadable."""
+        """A record in `.kiln`; empty where it is absent or damaged."""
         path = self.kiln / f"{name}.json"
         try:
             record = json.loads(path.read_bytes())
@@ -58,11 +79,11 @@ class Folder:
         if not isinstance(record, dict) or "format" not in record:
             return {}
         require_known_format(path, record.pop("format"), FORMAT)
-        return record
+        return record if record.pop("checksum", None) == _checksum(record) else {}
 
     def write_record(self, name: str, record: dict[str, Any]) -> None:
         self.staging.mkdir(parents=True, exist_ok=True)
-        write_json(self.kiln / f"{name}.json", {"format": FORMAT, **record}, self.staging)
+        write_json(self.kiln / f"{name}.json", sealed(record), self.staging)
 
     def read_index(self) -> dict[str, str] | None:
         """None where it is absent, or not a map of ids to file names."""
@@ -77,9 +98,19 @@ class Folder:
         """The size of every safetensors file, ours or not."""
         if not self.root.is_dir():
             return {}
+        sizes = {}
         with os.scandir(self.root) as entries:
-            return {
-                entry.name: entry.stat().st_size
-                for entry in entries
-                if entry.name.endswith(".safetensors") and entry.is_file()
-            }
+            for entry in entries:
+                if entry.name.endswith(".safetensors") and entry.is_file():
+                    with suppress(FileNotFoundError):  # gc ran beside a caller with no lock
+                        sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+
+def sealed(record: dict[str, Any]) -> dict[str, Any]:
+    """A record as it is stored."""
+    return {"format": FORMAT, "checksum": _checksum(record), **record}
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(record).encode())

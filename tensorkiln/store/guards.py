@@ -1,11 +1,12 @@
 """Changes that need a decision, and rows that cannot be stored."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import MAX_LISTED_PROBLEMS, InputError, listing
 from tensorkiln.store.settings import CacheSettings
 
 _MIN_AUTO_REMOVED = 1000
@@ -50,7 +51,9 @@ def require_few_removed(settings: CacheSettings, removed: pa.Table, published: i
     )
 
 
-def require_few_skipped(problems: list[str], max_skipped: int | None) -> None:
+def require_few_skipped(
+    problems: list[str], max_skipped: int | None, full_list: Path | None = None
+) -> None:
     if len(problems) <= (max_skipped or 0):
         return
     remedy = (
@@ -58,7 +61,8 @@ def require_few_skipped(problems: list[str], max_skipped: int | None) -> None:
         if max_skipped is None
         else f"raise --max-skipped from {max_skipped:,}"
     )
-    raise InputError(
-        listing(f"{len(problems):,} of the inputs cannot be used:", problems)
-        + f"\nMend or remove them, or {remedy}. Finished work is kept."
-    )
+    message = listing(f"{len(problems):,} of the inputs cannot be used:", problems)
+    if full_list and len(problems) > MAX_LISTED_PROBLEMS:
+        full_list.write_text("\n".join(problems) + "\n", "utf-8", "backslashreplace")
+        message += f"\nAll are listed in {full_list}."
+    raise InputError(f"{message}\nMend or remove them, or {remedy}. Finished work is kept.")

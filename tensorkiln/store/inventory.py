@@ -6,9 +6,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.core.fingerprint import digest_json, stamp
+from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.store.arrow_files import map_table, write_table
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.rows import MEASURE_COLUMNS, PLACE_COLUMNS, TEXT, map_table, write_table
+from tensorkiln.store.plan import Plan
+from tensorkiln.store.rows import MEASURE_COLUMNS, PLACE_COLUMNS, TEXT
 from tensorkiln.store.shards import SHARD_NAME, Shard, read_shard
 
 _COLUMNS = pa.schema(
@@ -41,7 +43,8 @@ def in_files(rows: pa.Table, names: list[str]) -> pa.Table:
 
 
 def take_inventory(folder: Folder, *, save: bool) -> Inventory:
-    rows, about = map_table(folder.inventory) or (_COLUMNS.empty_table(), {"shards": {}})
+    saved = map_table(folder.inventory, verify=True)
+    rows, about = saved or (_COLUMNS.empty_table(), {"shards": {}})
     sizes = folder.shard_sizes()
     shards = {name: shard for name, shard in about["shards"].items() if name in sizes}
     if len(shards) < len(about["shards"]):
@@ -65,25 +68,36 @@ def take_inventory(folder: Folder, *, save: bool) -> Inventory:
     return Inventory(rows, shards, cut | marked_damaged(folder))
 
 
-def highest_unit(folder: Folder) -> int:
+def unused_unit(folder: Folder, inventory: Inventory, plan: Plan | None) -> int:
+    """The first of the numbers that no unit has ever had."""
     names = (SHARD_NAME.fullmatch(name) for name in folder.shard_sizes())
-    return max((int(name[1]) for name in names if name), default=-1)
+    return max(
+        folder.record("head").get("next_unit", 0),
+        plan.next_unit if plan else 0,
+        *(int(name[1]) + 1 for name in names if name),
+        *(shard["unit"] + 1 for shard in inventory.shards.values()),
+    )
 
 
 def mark_damaged(folder: Folder, name: str) -> None:
-    """Have the next plan build this shard again. The mark ends when the file is replaced."""
-    (folder.kiln / "damage").mkdir(exist_ok=True)
-    folder.write_record(f"damage/{name}", {"stamp": stamp(folder.root / name)})
+    """Have the next plan build this shard again. It needs no lock."""
+    folder.damage.mkdir(exist_ok=True)
+    (folder.damage / name).touch()
+
+
+def clear_mark(folder: Folder, name: str) -> None:
+    if (folder.damage / name).exists():
+        (folder.damage / name).unlink(missing_ok=True)
 
 
 def marked_damaged(folder: Folder) -> set[str]:
-    names = (path.stem for path in (folder.kiln / "damage").glob("*.json"))
-    return {
-        name
-        for name in names
-        if (now := stamp(folder.root / name))
-        and folder.record(f"damage/{name}").get("stamp") == now
-    }
+    return {path.name for path in folder.damage.glob("*.safetensors")}
+
+
+def unsound_files(folder: Folder, files: dict[str, int]) -> set[str]:
+    """Those of these shards that are gone, have another size, or are marked."""
+    sizes, marked = folder.shard_sizes(), marked_damaged(folder)
+    return {name for name, size in files.items() if sizes.get(name) != size or name in marked}
 
 
 def _table(shard: Shard) -> pa.Table:

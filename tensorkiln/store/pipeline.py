@@ -51,6 +51,8 @@ class Survey:
     """Rows that the pipeline left out, each as its place and its problem."""
     counts: dict[str, int] = field(default_factory=dict)
     """The pipeline's own figures, for the result."""
+    refuse_early: bool = True
+    """False where encoding finds bad rows too: the run goes on, and lists them at the end."""
 
 
 class Encoder(Protocol):

@@ -4,9 +4,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tensorkiln.store.arrow_files import map_table, write_table
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.rows import Layout, map_table, write_table
+from tensorkiln.store.rows import TEXT, Layout
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ def write_plan(folder: Folder, plan: Plan) -> None:
     write_table(folder.plan, plan.rows, about, folder.staging)
 
 
-def read_plan(folder: Folder) -> Plan | None:
-    mapped = map_table(folder.plan)
+def read_plan(folder: Folder, *, verify: bool = False) -> Plan | None:
+    mapped = map_table(folder.plan, verify=verify)
     if mapped is None:
         return None
     rows, about = mapped
@@ -89,22 +91,25 @@ def read_plan(folder: Folder) -> Plan | None:
 
 
 def write_receipt(folder: Folder, receipt: Receipt) -> None:
-    folder.write_record(f"work/{receipt.unit}", asdict(receipt))
+    folder.write_record(f"work/{receipt.plan}-{receipt.unit}", asdict(receipt))
 
 
 def read_receipt(folder: Folder, plan: Plan, unit: int) -> Receipt | None:
     """None unless this plan built the unit and its shard is there, whole."""
-    record = folder.record(f"work/{unit}")
-    if record.get("plan") != plan.id:
+    record = folder.record(f"work/{plan.id}-{unit}")
+    if not record:
         return None
     receipt = Receipt(**record)
     if receipt.file is None:
         return receipt
     path = folder.root / receipt.file
-    return receipt if path.exists() and path.stat().st_size == receipt.file_bytes else None
+    whole = path.exists() and path.stat().st_size == receipt.file_bytes
+    return receipt if whole and not (folder.damage / receipt.file).exists() else None
 
 
 def pending_units(folder: Folder, plan: Plan) -> list[int]:
+    if folder.record("head").get("plan") == plan.id:
+        return []
     return [
         number
         for number, unit in plan.units.items()
@@ -120,3 +125,10 @@ def receipts(folder: Folder, plan: Plan) -> list[Receipt]:
 def refused_rows(folder: Folder, plan: Plan) -> dict[str, str]:
     """Id -> why the encoder gave it no tensor."""
     return {id: why for receipt in receipts(folder, plan) for id, why in receipt.refused.items()}
+
+
+def without_refused(folder: Folder, plan: Plan) -> pa.Table:
+    refused = pa.array(list(refused_rows(folder, plan)), TEXT)
+    if not len(refused):
+        return plan.rows
+    return plan.rows.filter(pc.invert(pc.is_in(plan.rows["id"], refused)))

@@ -12,8 +12,8 @@ from tensorkiln.store import guards
 from tensorkiln.store.assignment import assign, known_rows, locate
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.inventory import highest_unit, marked_damaged, take_inventory
-from tensorkiln.store.pipeline import Memory, Pipeline, Survey
+from tensorkiln.store.inventory import take_inventory, unsound_files, unused_unit
+from tensorkiln.store.pipeline import Json, Memory, Pipeline, Survey
 from tensorkiln.store.plan import Plan, read_plan, write_plan
 from tensorkiln.store.recovery import published_catalogue
 from tensorkiln.store.rows import (
@@ -29,19 +29,17 @@ def inputs_digest(pipeline: Pipeline, settings: CacheSettings) -> str:
     return digest_json([pipeline.name, chosen, pipeline.stamps(settings)])
 
 
-def current_plan(folder: Folder, inputs: str) -> Plan | None:
+def current_plan(folder: Folder, inputs: str, *, verify: bool = False) -> Plan | None:
     """The stored plan, if nothing that it rests on has changed. Reads stamps and sizes only."""
-    plan = read_plan(folder)
+    plan = read_plan(folder, verify=verify)
     if plan is None or plan.inputs != inputs:
         return None
-    files, head = dict(plan.files), folder.record("head")
+    files, head = plan.files, folder.record("head")
     if head.get("plan") == plan.id:
         files = head["files"]
     elif head.get("version") != plan.base:
         return None
-    sizes = folder.shard_sizes()
-    whole = all(sizes.get(name) == size for name, size in files.items())
-    return plan if whole and not marked_damaged(folder) - set(plan.damaged) else None
+    return None if unsound_files(folder, files) else plan
 
 
 def plan_cache(
@@ -52,40 +50,56 @@ def plan_cache(
     # Taken first: a source that changes from here on makes this plan stale, never wrong.
     inputs = inputs_digest(pipeline, settings)
     published = published_catalogue(folder, restore=not dry_run)
-    if plan := current_plan(folder, inputs):
+    if plan := current_plan(folder, inputs, verify=True):
         return plan
 
-    earlier = read_plan(folder)
+    earlier = read_plan(folder, verify=True)
     latest = earlier or published
-    memory = Memory(
-        job=latest.job if latest else {},
-        digests=Digests(folder.record("digests").get("files")),
-        scratch=folder.kiln / pipeline.name,
-        writable=not dry_run,
-    )
-    survey = pipeline.survey(settings, memory)
-    resumable = earlier if earlier and earlier.identity == survey.identity else None
+    survey = take_survey(pipeline, settings, latest.job if latest else {}, dry_run=dry_run)
     # A plan that already has this identity is a rebuild that was asked for and not finished.
-    if published and published.identity != survey.identity and not (rebuild or resumable):
+    resumes = earlier and earlier.identity == survey.identity
+    if published and published.identity != survey.identity and not (rebuild or resumes):
         found = guards.differences(published.identity, survey.identity)
         raise guards.RebuildError(settings, list(found))
+    return make_plan(pipeline, settings, survey, inputs, published, earlier, dry_run=dry_run)
 
+
+def take_survey(pipeline: Pipeline, settings: CacheSettings, job: Json, *, dry_run: bool) -> Survey:
+    folder = Folder(settings.out)
+    known = folder.record("digests").get("files")
+    memory = Memory(job, Digests(known), folder.kiln / pipeline.name, writable=not dry_run)
+    survey = pipeline.survey(settings, memory)
+    # At once: hashing may have taken hours, and a guard may yet stop this run.
+    if not dry_run and memory.digests.seen != known:
+        folder.write_record("digests", {"files": memory.digests.seen})
+    return survey
+
+
+def make_plan(
+    pipeline: Pipeline,
+    settings: CacheSettings,
+    survey: Survey,
+    inputs: str,
+    published: Catalogue | None,
+    earlier: Plan | None,
+    *,
+    dry_run: bool,
+) -> Plan:
+    folder = Folder(settings.out)
     inventory = take_inventory(folder, save=not dry_run)
-    next_unit = max(
-        highest_unit(folder) + 1,
-        earlier.next_unit if earlier else 0,
-        folder.record("head").get("next_unit", 0),
-    )
+    next_unit = unused_unit(folder, inventory, earlier)
+    resumable = earlier if earlier and earlier.identity == survey.identity else None
     known = known_rows(folder, survey, inventory, resumable, settings)
     rows, refused = assign(_wanted(survey, published, settings), known, survey, settings, next_unit)
     max_skipped = settings.max_skipped if settings.on_error == "skip" else None
-    guards.require_few_skipped(survey.skipped + refused, max_skipped)
+    if survey.refuse_early:
+        guards.require_few_skipped(survey.skipped + refused, max_skipped)
     rows, described, files = locate(rows, inventory, survey.identity, survey.layout)
     plan = Plan(
         rows=rows,
         id=uuid.uuid4().hex,
         inputs=inputs,
-        base=published.version if published else None,
+        base=folder.record("head").get("version"),
         pipeline=pipeline.name,
         identity=survey.identity,
         job=survey.job,
@@ -102,7 +116,6 @@ def plan_cache(
         index=not settings.skip_index,
     )
     if not dry_run:
-        folder.write_record("digests", {"files": memory.digests.seen})
         install_plan(folder, plan)
     return plan
 

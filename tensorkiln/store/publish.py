@@ -5,7 +5,6 @@ import time
 from itertools import islice
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import replacing
 from tensorkiln.core.checks import Check, require_passed
@@ -15,8 +14,8 @@ from tensorkiln.store import guards
 from tensorkiln.store.catalogue import Catalogue, read_catalogue, version_of, write_catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory
-from tensorkiln.store.plan import Plan, read_plan, refused_rows
-from tensorkiln.store.rows import PLACE_COLUMNS, TEXT, positions, values
+from tensorkiln.store.plan import Plan, read_plan, refused_rows, without_refused
+from tensorkiln.store.rows import PLACE_COLUMNS, positions, values
 
 _INDEX_ROWS_AT_ONCE = 65_536
 
@@ -26,7 +25,7 @@ def is_published(folder: Folder, plan: Plan) -> bool:
     return (
         head.get("plan") == plan.id
         and read_catalogue(folder, head["version"]) is not None
-        and _index_is_current(folder, head["version"], wanted=plan.index)
+        and index_is_current(folder, head["version"], wanted=plan.index)
     )
 
 
@@ -36,21 +35,21 @@ def publish(folder: Folder, plan: Plan) -> Catalogue:
     if stored is None or stored.id != plan.id:
         raise KilnError(f"{folder.root} was planned again since this run began. Run again.")
     head = folder.record("head")
-    catalogue = read_catalogue(folder, head["version"]) if head.get("plan") == plan.id else None
+    committed = head["version"] if head.get("plan") == plan.id else None
+    catalogue = read_catalogue(folder, committed, verify=True)
     if catalogue is None:
         catalogue = catalogue_of(folder, plan, save=True)
         commit_version(folder, catalogue, plan)
-    if not _index_is_current(folder, catalogue.version, wanted=plan.index):
-        _export_index(folder, catalogue, wanted=plan.index)
+    if not index_is_current(folder, catalogue.version, wanted=plan.index):
+        export_index(folder, catalogue, wanted=plan.index)
     return catalogue
 
 
 def catalogue_of(folder: Folder, plan: Plan, *, save: bool) -> Catalogue:
     """The plan's rows, each at its place in a sound shard. A missing row is an error."""
-    rows, refused = plan.rows, refused_rows(folder, plan)
-    guards.require_few_skipped(skipped_rows(folder, plan), plan.max_skipped)
-    if refused:
-        rows = rows.filter(pc.invert(pc.is_in(rows["id"], pa.array(list(refused), TEXT))))
+    full_list = folder.kiln / "unusable.txt" if save else None
+    guards.require_few_skipped(skipped_rows(folder, plan), plan.max_skipped, full_list)
+    rows = without_refused(folder, plan)
     if not len(rows):
         raise KilnError(f"Nothing is left to publish in {folder.root}. Mend the inputs.")
     inventory = take_inventory(folder, save=save)
@@ -71,12 +70,16 @@ def skipped_rows(folder: Folder, plan: Plan) -> list[str]:
     return plan.skipped + [f"{id}: {why}" for id, why in refused_rows(folder, plan).items()]
 
 
-def commit_version(folder: Folder, catalogue: Catalogue, plan: Plan | None) -> None:
-    # Readers lock this file, so one that is there stays.
-    if read_catalogue(folder, catalogue.version) is None:
+def store_catalogue(folder: Folder, catalogue: Catalogue) -> None:
+    # Readers lock this file, so a sound one stays.
+    if read_catalogue(folder, catalogue.version, verify=True) is None:
         write_catalogue(folder, catalogue)
-    head = folder.record("head")
-    retired = head.get("retired", {})
+
+
+def commit_version(folder: Folder, catalogue: Catalogue, plan: Plan | None) -> None:
+    store_catalogue(folder, catalogue)
+    head, kept = folder.record("head"), set(folder.versions())
+    retired = {name: at for name, at in head.get("retired", {}).items() if name in kept}
     if "version" in head:
         retired[head["version"]] = time.time()
     retired.pop(catalogue.version, None)
@@ -98,15 +101,20 @@ def _completeness(missing: pa.Table) -> Check:
     return Check("every_id_present", not ids, detail if ids else "", len(ids), 0, ids)
 
 
-def _index_is_current(folder: Folder, version: str, *, wanted: bool) -> bool:
+def index_is_current(folder: Folder, version: str, *, wanted: bool) -> bool:
     now = stamp(folder.index)
-    return folder.record("index") == {"version": version, "stamp": now} if wanted else now is None
+    return bool(now) == wanted and folder.record("index") == {"version": version, "stamp": now}
 
 
-def _export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None:
-    if not wanted:
-        folder.index.unlink()  # it would describe an older version
-        return
+def export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None:
+    if wanted:
+        _write_index(folder, catalogue)
+    else:
+        folder.index.unlink(missing_ok=True)  # it would describe an older version
+    folder.write_record("index", {"version": catalogue.version, "stamp": stamp(folder.index)})
+
+
+def _write_index(folder: Folder, catalogue: Catalogue) -> None:
     entries = zip(values(catalogue.rows["id"]), values(catalogue.rows["file"]), strict=True)
     with replacing(folder.index, folder.staging) as temporary, temporary.open("w") as file:
         opening = "{"
@@ -114,4 +122,3 @@ def _export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None
             file.write(opening + json.dumps(chunk)[1:-1])
             opening = ", "
         file.write("}\n")
-    folder.write_record("index", {"version": catalogue.version, "stamp": stamp(folder.index)})

@@ -1,19 +1,13 @@
-"""The store's vocabulary: rows, their tensors' layout, and Arrow files of rows."""
+"""The store's vocabulary: rows, their columns, and their tensors' layout."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
-
-from tensorkiln.core.atomic import replacing
-from tensorkiln.core.formats import require_known_format
-from tensorkiln.store.folder import FORMAT
 
 TEXT = pa.large_string()
 SOURCE_COLUMNS = pa.schema(
@@ -27,7 +21,6 @@ SOURCE_COLUMNS = pa.schema(
 MEASURE_COLUMNS = pa.schema({"length": pa.int64(), "info": TEXT})
 PLACE_COLUMNS = pa.schema({"file": TEXT, "offset": pa.int64(), "checksum": pa.uint64()})
 
-_METADATA_KEY = b"tensorkiln"
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _ROWS_AT_ONCE = 65_536
 
@@ -96,29 +89,3 @@ def positions(wanted: pa.Table, among: pa.Table, *columns: str) -> pa.ChunkedArr
         return pc.binary_join_element_wise(*parts, pa.scalar(" ", TEXT))
 
     return pc.index_in(joined(wanted), value_set=joined(among))
-
-
-def write_table(path: Path, table: pa.Table, about: dict[str, Any], staging: Path) -> None:
-    metadata = {_METADATA_KEY: json.dumps({"format": FORMAT, **about})}
-    staging.mkdir(parents=True, exist_ok=True)
-    # Through a Python file, so that a full disk raises with its errno and name.
-    with (
-        replacing(path, staging) as temporary,
-        temporary.open("wb") as file,
-        pa.ipc.new_file(file, table.schema.with_metadata(metadata)) as writer,
-    ):
-        writer.write_table(table)
-
-
-def map_table(path: Path) -> tuple[pa.Table, dict[str, Any]] | None:
-    """The rows, mapped and not read, and what was written about them. None if lost or cut."""
-    try:
-        with pa.memory_map(str(path)) as file:
-            table = pa.ipc.open_file(file).read_all()
-        about = json.loads(table.schema.metadata[_METADATA_KEY])
-    except PermissionError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    require_known_format(path, about.pop("format", None), FORMAT)
-    return table.replace_schema_metadata(None), about

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ import xxhash
 from tensorkiln.core.atomic import follow_umask
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.formats import require_known_format
-from tensorkiln.store.folder import FORMAT
+from tensorkiln.store.folder import FORMAT, Folder
 from tensorkiln.store.rows import Row, checksum
 
 if TYPE_CHECKING:
@@ -76,12 +76,21 @@ def read_header(path: Path) -> Header | None:
 
 
 def read_shard(path: Path) -> Shard | None:
-    """None where the file is not ours, or its header is not the one that its name promises."""
-    name, header = SHARD_NAME.fullmatch(path.name), read_header(path)
-    if name is None or header is None or header.digest != name[2]:
+    """None where the file is not ours, or its header is not the one that was promised.
+
+    Our own shard's name makes that promise, and an adopted shard's record does.
+    """
+    name = SHARD_NAME.fullmatch(path.name)
+    about = {} if name else Folder(path.parent).record(f"adopted/{path.name}")
+    if not (name or about):
         return None
-    about = json.loads(header.metadata[_METADATA_KEY])
-    require_known_format(path, about.pop("format"), FORMAT)
+    unit, digest = (int(name[1]), name[2]) if name else (about.pop("unit"), about.pop("header"))
+    header = read_header(path)
+    if header is None or header.digest != digest:
+        return None
+    if name:
+        about = json.loads(header.metadata[_METADATA_KEY])
+        require_known_format(path, about.pop("format"), FORMAT)
     rows = [
         (
             Row(id, row["key"], row["source"], row["length"], row.get("info")),
@@ -89,7 +98,13 @@ def read_shard(path: Path) -> Shard | None:
         )
         for id, row in about.pop("rows").items()
     ]
-    return Shard(path.name, int(name[1]), header.file_bytes, about, rows)
+    return Shard(path.name, unit, header.file_bytes, about, rows)
+
+
+def describe_row(row: Row, data: Any) -> dict[str, Any]:
+    """What a shard says about a row with these bytes."""
+    facts = {name: value for name, value in vars(row).items() if name != "id" and value is not None}
+    return facts | {"checksum": f"{checksum(data):016x}"}
 
 
 def write_shard(
@@ -104,11 +119,7 @@ def write_shard(
     for row, tensor in rows:
         # safetensors refuses tensors that share memory, as a batch's rows and repeats do.
         own = tensors[row.id] = tensor.clone(memory_format=torch.contiguous_format)
-        facts = {name: value for name, value in asdict(row).items() if value is not None}
-        del facts["id"]
-        described[row.id] = facts | {
-            "checksum": f"{checksum(own.view(-1).view(torch.uint8).numpy()):016x}"
-        }
+        described[row.id] = describe_row(row, own.view(-1).view(torch.uint8).numpy())
     entry = json.dumps({"format": FORMAT, **about, "rows": described}, ensure_ascii=False)
     try:
         save_file(tensors, temporary, {_METADATA_KEY: entry})

@@ -156,8 +156,7 @@ def open_view(folder: Folder, version: str | None) -> CatalogueView | IndexView:
         tags = folder.record("tags").get("tags", {})
         if view := _pinned(folder, tags.get(version, version)):
             return view
-        kept = [path.stem.removeprefix("catalogue-") for path in folder.kiln.glob("catalogue-*")]
-        names = some([*tags, *kept], 20) or "none"
+        names = some([*tags, *folder.versions()], 20) or "none"
         raise InputError(f"{folder.root} has no version {version!r}. It has: {names}.")
     if head and (view := _pinned(folder, head["version"])):
         return view
