@@ -2,11 +2,9 @@
 
 import json
 import logging
-import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NoReturn
 
@@ -16,7 +14,8 @@ from pydantic import ValidationError
 from tensorkiln import __version__
 from tensorkiln.core.checks import CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
-from tensorkiln.core.progress import log
+from tensorkiln.core.progress import forwarding_log
+from tensorkiln.core.quiet import quieten_libraries
 from tensorkiln.core.ranks import exit_with_launcher, rank
 
 # A command's module is imported only when it runs. It may return an exit status.
@@ -38,11 +37,8 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM, which unwinds the same way as Ctrl-C."""
 
 
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno == logging.WARNING else ""
-        # Looked up each time: a progress bar replaces sys.stderr to keep lines above itself.
-        print(f"{label}{record.getMessage()}", file=sys.stderr, flush=True)
+def _print_log_line(level: int, text: str) -> None:
+    print(f"warning: {text}" if level == logging.WARNING else text, file=sys.stderr, flush=True)
 
 
 def _app() -> App:
@@ -70,20 +66,9 @@ def _usage_error(error: CycloptsError) -> InputError:
     return InputError("\n".join(problems))
 
 
-@contextmanager
-def _logging_to_stderr() -> Iterator[None]:
-    handler = _StderrHandler()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-
-
 def main(arguments: Sequence[str]) -> int:
     try:
-        with _logging_to_stderr(), explained_os_errors():
+        with forwarding_log(_print_log_line), explained_os_errors():
             try:
                 status = _app()(list(arguments), exit_on_error=False, print_error=False)
             except CycloptsError as error:
@@ -109,8 +94,5 @@ def run() -> NoReturn:
 
     signal.signal(signal.SIGTERM, terminate)
     exit_with_launcher()
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    quieten_libraries()
     sys.exit(main(sys.argv[1:]))

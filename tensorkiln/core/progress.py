@@ -16,6 +16,23 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
+def forwarding_log(emit: Callable[[int, str], object]) -> Iterator[None]:
+    """Hand the level and text of each of our log lines to `emit`."""
+
+    class Forwarder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            emit(record.levelno, record.getMessage())
+
+    handler = Forwarder()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
     """Yield a function that counts finished work towards `total`."""
     started = last_line = time.monotonic()

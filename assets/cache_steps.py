@@ -1,0 +1,101 @@
+"""The store's steps as a Dagster run takes them: plan and publish alone, builds side by side."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+
+from tensorkiln.assets import cache_metadata
+from tensorkiln.assets.partitions import set_partitions, unmaterialized
+from tensorkiln.assets.reporting import Events
+from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.resources import lease, torchrun
+from tensorkiln.store.catalogue import Catalogue
+from tensorkiln.store.folder import Folder
+from tensorkiln.store.guards import RebuildError
+from tensorkiln.store.pipeline import Pipeline
+from tensorkiln.store.plan import Plan, pending_units, read_plan
+from tensorkiln.store.planner import plan_cache
+from tensorkiln.store.publish import publish
+from tensorkiln.store.settings import CacheSettings
+from tensorkiln.store.status import rebuild_status
+from tensorkiln.store.update import required_plan, writing
+
+PLANNED_TAG = "tensorkiln/planned"
+"""On a run that follows a planning run. It keeps to that plan, and reads no source."""
+
+
+@dataclass(frozen=True)
+class CacheSteps:
+    name: str
+    pipeline: Pipeline
+    settings: CacheSettings
+    table_name: str
+    preview: Callable[[Plan], dict[str, Any]]
+    """The pipeline's own metadata for its table."""
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.settings.out)
+
+    @property
+    def encoder_key(self) -> str:
+        return f"tensorkiln_{self.name}_encoder"
+
+    @cached_property
+    def partitions(self) -> dg.DynamicPartitionsDefinition:
+        return dg.DynamicPartitionsDefinition(name=f"{self.name}_shards")
+
+    def key(self, asset: str) -> dg.AssetKey:
+        return dg.AssetKey([self.name, asset])
+
+    def plan(self, instance: dg.DagsterInstance, *, rebuild: bool = False) -> Plan:
+        with writing(self.folder):
+            try:
+                plan = plan_cache(self.pipeline, self.settings, rebuild=rebuild)
+            except RebuildError as error:
+                status = rebuild_status(self.name, self.pipeline, self.settings, error)
+                detail = f"{'; '.join(status.reasons)}. Remedy: {status.remedy}."
+                check = Check("same_model_and_recipe", False, detail)
+                raise CheckError(f"{self.settings.out} needs a decision:", [check]) from error
+            set_partitions(instance, self.partitions, [str(unit) for unit in plan.units])
+        return plan
+
+    def plan_for(self, context: dg.AssetExecutionContext) -> Plan:
+        """A run that was started by hand plans for itself."""
+        planned = read_plan(self.folder) if PLANNED_TAG in context.run.tags else None
+        return planned or self.plan(context.instance)
+
+    def build(self, context: dg.AssetExecutionContext, units: Iterable[int]) -> Events:
+        """Build those of the units that are missing. On a failure, report the finished ones."""
+        try:
+            with writing(self.folder, team="dagster-builds"):
+                pending = set(pending_units(self.folder, required_plan(self.folder)))
+                if missing := sorted(pending.intersection(units)):
+                    resources = context.resources
+                    settings = getattr(resources, self.encoder_key).applied_to(self.settings)
+                    getattr(resources, torchrun.KEY).build(
+                        context, getattr(resources, lease.KEY), self.pipeline, settings, missing
+                    )
+        except (Exception, dg.DagsterExecutionInterruptedError):
+            # Dagster marks a whole range as failed, save what was reported on its own.
+            yield from self.report_shards(required_plan(self.folder), units)
+            raise
+
+    def report_shards(self, plan: Plan, units: Iterable[int]) -> Events:
+        built = plan.units.keys() - pending_units(self.folder, plan)
+        for unit, metadata in cache_metadata.shards(self.folder, plan, built & set(units)).items():
+            yield dg.AssetMaterialization(
+                self.key("shards"), partition=str(unit), metadata=metadata
+            )
+
+    def behind(self, instance: dg.DagsterInstance, plan: Plan) -> set[int]:
+        """The units that are not built, or that Dagster does not know to be."""
+        unknown = map(int, unmaterialized(instance, self.key("shards"), self.partitions))
+        return {*pending_units(self.folder, plan), *unknown} & plan.units.keys()
+
+    def publish(self, plan: Plan) -> Catalogue:
+        with writing(self.folder):
+            return publish(self.folder, plan)

@@ -1,0 +1,90 @@
+"""Showing the library's logs, checks and errors in a Dagster run."""
+
+import base64
+import io
+import re
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import dagster as dg
+
+from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.progress import forwarding_log
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FINAL_TAG = "tensorkiln/needs_mending"
+"""On a run that failed for a reason that running again would not change."""
+_MAX_OFFENDERS = 100
+
+Events = Iterator[Any]
+Arguments = ParamSpec("Arguments")
+
+
+def reported(body: Callable[Arguments, Events]) -> Callable[Arguments, Events]:
+    """For an asset's generator: our log goes to the run, and our errors fail it by their text."""
+
+    @wraps(body)
+    def run(*arguments: Arguments.args, **named: Arguments.kwargs) -> Events:
+        context = dg.AssetExecutionContext.get()
+        try:
+            with forwarding_log(context.log.log), explained_os_errors():
+                yield from body(*arguments, **named)
+        except KilnError as error:
+            if isinstance(error, CheckError):
+                yield from check_results(context, error.checks)
+            if isinstance(error, CheckError | InputError):
+                context.instance.add_run_tags(context.run.run_id, {FINAL_TAG: "true"})
+            raise dg.Failure(str(error), allow_retries=False) from None
+
+    return run
+
+
+def check_results(context: dg.AssetExecutionContext, checks: list[Check]) -> Events:
+    """A result for each of these checks that the running asset declares."""
+    by_name = {check.name: check for check in checks}
+    for key in context.selected_asset_check_keys:
+        if check := by_name.get(key.name):
+            figures = {"figure": check.figure, "limit": check.limit}
+            metadata: dict[str, Any] = {k: float(v) for k, v in figures.items() if v is not None}
+            if check.offenders:
+                metadata["offenders"] = table([{"offender": one} for one in check.offenders])
+            yield dg.AssetCheckResult(
+                asset_key=key.asset_key,
+                check_name=key.name,
+                passed=check.passed,
+                severity=dg.AssetCheckSeverity.ERROR
+                if check.blocking
+                else dg.AssetCheckSeverity.WARN,
+                description=plain_markdown(check.detail) or None,
+                metadata=metadata,
+            )
+
+
+def table(records: list[dict[str, Any]]) -> dg.TableMetadataValue:
+    """The first records. The UI shows cells as text, so users' words are safe in them."""
+    names = list(records[0]) if records else []
+    schema = dg.TableSchema(
+        [dg.TableColumn(name, type(records[0][name]).__name__) for name in names]
+    )
+    return dg.MetadataValue.table([dg.TableRecord(one) for one in records[:_MAX_OFFENDERS]], schema)
+
+
+def plain_markdown(text: str) -> str:
+    """Markdown that shows exactly this text."""
+    return re.sub(r"([\\`*_\[\]<>|#~!&$])", r"\\\1", text)
+
+
+def picture(png: bytes, title: str) -> dg.MarkdownMetadataValue:
+    return dg.MetadataValue.md(
+        f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})"
+    )
+
+
+def plot(figure: "Figure", title: str) -> dg.MarkdownMetadataValue:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", bbox_inches="tight")
+    return picture(png.getvalue(), title)

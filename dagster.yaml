@@ -1,0 +1,1 @@
+tensorkiln/project/dagster.yaml

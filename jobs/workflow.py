@@ -1,0 +1,69 @@
+"""What a project's entry becomes, and the sequence of runs that sensors and backfills share.
+
+A run's partitions are fixed when it is launched. So one run plans, and later ones build.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import dagster as dg
+
+from tensorkiln.assets.sources import Source
+from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.status import Status
+
+PIPELINE_TAG = "tensorkiln/pipeline"
+
+
+@dataclass(frozen=True)
+class Run:
+    """Plain JSON: a sensor keeps the runs to come in its cursor."""
+
+    job: str
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Workflow:
+    name: str
+    sources: Sequence[Source]
+    assets: Sequence[dg.AssetsDefinition]
+    jobs: Sequence[Any]
+    plan: Run
+    """Observes the sources, plans, and adds the partitions."""
+    remaining: Callable[[dg.DagsterInstance], list[Run]]
+    """After `plan`: what is left to build, or to show in Dagster. Sensors call it too."""
+    chosen: Callable[[dg.DagsterInstance, str, str], list[Run]]
+    """After `plan`: the runs for `--partitions FIRST...LAST`."""
+    status: Callable[[], Status]
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    counts: Callable[[], Callable[[], dict[str, Any]]] | None = None
+    """Called after `plan`. Its result is called after the other runs, and says what they did."""
+
+
+def asset_job(
+    name: str, purpose: str, keys: Sequence[dg.AssetKey], description: str, **tags: str
+) -> Any:
+    return dg.define_asset_job(
+        f"{name}_{purpose}",
+        selection=dg.AssetSelection.assets(*keys),
+        description=description,
+        tags={PIPELINE_TAG: name, **tags},
+        # A step in a process of its own would cost seconds, and the heavy work has its own anyway.
+        executor_def=dg.in_process_executor,
+    )
+
+
+def range_tags(first: str, last: str) -> dict[str, str]:
+    return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
+
+
+def keys_between(name: str, keys: Sequence[str], first: str, last: str) -> list[str]:
+    """Dagster itself would let a reversed range succeed, doing nothing."""
+    for key in (first, last):
+        if key not in keys:
+            raise InputError(f"{name} has no partition {key!r}. It has {some(keys, 20) or 'none'}.")
+    if keys.index(first) > keys.index(last):
+        raise InputError(f"The range {first}...{last} is reversed. Use {last}...{first}.")
+    return list(keys[keys.index(first) : keys.index(last) + 1])

@@ -1,0 +1,58 @@
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from tensorkiln.cli.caches import RebuildFlag
+from tensorkiln.cli.output import DryRunFlag, JsonFlag, show
+from tensorkiln.cli.projects import Names, ProjectFlag, named_workflows, show_statuses
+from tensorkiln.core.errors import InputError
+
+PartitionsFlag = Annotated[str | None, Parameter(help="Only the range FIRST...LAST, or one key.")]
+
+
+def backfill(
+    *names: Names,
+    project: ProjectFlag = Path(),
+    partitions: PartitionsFlag = None,
+    rebuild: RebuildFlag = False,
+    dry_run: DryRunFlag = False,
+    json: JsonFlag = False,
+) -> int:
+    """Bring pipelines up to date, with no daemon. The runs show in the UI."""
+    import dagster as dg
+
+    from tensorkiln.definitions import definitions_of
+    from tensorkiln.jobs.backfill import backfill as run_workflow
+    from tensorkiln.project.file import load_project
+    from tensorkiln.project.home import dagster_home
+
+    loaded = load_project(project)
+    workflows = named_workflows(loaded, names)
+    if partitions and len(workflows) > 1:
+        raise InputError("--partitions needs one pipeline. Name it.")
+    if dry_run:
+        statuses = {workflow.name: workflow.status() for workflow in workflows}
+        show_statuses(statuses, as_json=json)
+        return int(any(status.state == "blocked" for status in statuses.values()))
+
+    first, _, last = (partitions or "").partition("...")
+    chosen = (first, last or first) if partitions else None
+    definitions, results, lines = definitions_of(loaded, workflows), {}, []
+    with dg.DagsterInstance.from_config(str(dagster_home(loaded))) as instance:
+        for workflow in workflows:
+            outcome = run_workflow(
+                definitions, instance, workflow, partitions=chosen, rebuild=rebuild
+            )
+            for error in outcome.errors:
+                print(f"error: {workflow.name}: {error}", file=sys.stderr)
+            results[workflow.name] = {"success": not outcome.errors, **asdict(outcome)}
+            verdict = "failed" if outcome.errors else "range built" if chosen else "up to date"
+            if "encoded" in outcome.counts:
+                verdict += f" ({outcome.counts['encoded']:,} encoded)"
+            lines.append(f"{workflow.name}: {verdict}")
+    success = all(result["success"] for result in results.values())
+    show({"success": success, "pipelines": results}, "\n".join(lines), as_json=json)
+    return int(not success)

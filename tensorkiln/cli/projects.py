@@ -1,0 +1,56 @@
+"""What the commands that drive a project share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from tensorkiln.cli.output import show
+from tensorkiln.core.errors import InputError, some
+
+if TYPE_CHECKING:
+    from tensorkiln.core.status import Status
+    from tensorkiln.jobs.workflow import Workflow
+    from tensorkiln.project.file import Project
+
+ProjectFlag = Annotated[
+    Path, Parameter(help="The project's folder or file.", env_var="TENSORKILN_PROJECT")
+]
+Names = Annotated[str, Parameter(help="The pipelines. Default: all.")]
+
+
+def named_workflows(project: Project, names: Sequence[str]) -> list[Workflow]:
+    from tensorkiln.definitions import workflows_of
+
+    known = {workflow.name: workflow for workflow in workflows_of(project)}
+    if not known:
+        raise InputError(
+            f"{project.path} has no pipelines. Add an entry, such as under embeddings."
+        )
+    for name in names:
+        if name not in known:
+            nearest = "".join(
+                f" Did you mean {one}?" for one in difflib.get_close_matches(name, known, 1)
+            )
+            raise InputError(
+                f"{project.path} has no pipeline {name!r}, only {some(known, 20)}.{nearest}"
+            )
+    return [known[name] for name in dict.fromkeys(names or known)]
+
+
+def show_statuses(statuses: dict[str, Status], *, as_json: bool) -> None:
+    lines = []
+    for name, status in statuses.items():
+        lines.append(f"{name}: {status.state}")
+        details = [*status.reasons, *([f"remedy: {status.remedy}"] if status.remedy else [])]
+        lines += [f"  {line}" for detail in details for line in detail.splitlines()]
+    result = {
+        "fresh": all(status.state == "fresh" for status in statuses.values()),
+        "pipelines": {name: asdict(status) for name, status in statuses.items()},
+    }
+    show(result, "\n".join(lines), as_json=as_json)

@@ -1,0 +1,12 @@
+from pathlib import Path
+
+from tensorkiln.cli.output import JsonFlag
+from tensorkiln.cli.projects import Names, ProjectFlag, named_workflows, show_statuses
+
+
+def status(*names: Names, project: ProjectFlag = Path(), json: JsonFlag = False) -> None:
+    """Say what is fresh, missing or stale, and why. It changes nothing."""
+    from tensorkiln.project.file import load_project
+
+    workflows = named_workflows(load_project(project), names)
+    show_statuses({workflow.name: workflow.status() for workflow in workflows}, as_json=json)

@@ -1,0 +1,49 @@
+"""From a project file to Dagster definitions."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import dagster as dg
+
+from tensorkiln.jobs.prompts import prompts_workflow
+from tensorkiln.jobs.workflow import Workflow
+from tensorkiln.project.file import Project, load_project
+from tensorkiln.resources import lease, torchrun
+from tensorkiln.sensors.sources import sources_sensor
+
+_WORKFLOWS: dict[str, Callable[[str, Any, Project], Workflow]] = {
+    "embeddings": prompts_workflow,
+}
+
+
+def project_definitions(project_file: str | os.PathLike[str]) -> dg.Definitions:
+    """The assets, checks, jobs, sensors and resources of a project file, or of its folder.
+
+    Add them to a deployment with `dagster.Definitions.merge`.
+    """
+    project = load_project(project_file)
+    return definitions_of(project, workflows_of(project))
+
+
+def workflows_of(project: Project) -> list[Workflow]:
+    return [_WORKFLOWS[section](name, entry, project) for section, name, entry in project.entries]
+
+
+def definitions_of(project: Project, workflows: list[Workflow]) -> dg.Definitions:
+    shared = {
+        lease.KEY: lease.RunLease(folder=str(lease.folder_of(project))),
+        torchrun.KEY: torchrun.Torchrun.of(project.settings.compute),
+    }
+    return dg.Definitions.merge(
+        dg.Definitions(resources=shared),
+        *(
+            dg.Definitions(
+                assets=workflow.assets,
+                jobs=workflow.jobs,
+                resources=workflow.resources,
+                sensors=[sources_sensor(workflow, project)],
+            )
+            for workflow in workflows
+        ),
+    )

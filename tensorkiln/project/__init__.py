@@ -1,0 +1,1 @@
+"""A project folder: its file, its Dagster instance, and what `init` puts in it."""

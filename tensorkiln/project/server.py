@@ -1,0 +1,98 @@
+"""Running Dagster's web server and daemon for a project."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+
+from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.fingerprint import stamp
+from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.core.progress import log
+from tensorkiln.project.file import ENVIRONMENT_VARIABLE, Project, load_project
+from tensorkiln.project.home import dagster_home
+
+HOST = "127.0.0.1"
+_POLL_SECONDS = 0.5
+_STOP_SECONDS = 30
+_RELOAD = (
+    'mutation { reloadRepositoryLocation(repositoryLocationName: "tensorkiln") { __typename } }'
+)
+
+
+def serve(project: Project, port: int) -> None:
+    """Until interrupted. An edit of the project file is loaded without a restart."""
+    environment = os.environ | {
+        ENVIRONMENT_VARIABLE: str(project.path),
+        "DAGSTER_HOME": str(dagster_home(project)),
+        # `dagster dev` points to `dg`, which tensorkiln does not need.
+        "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore:Function `dev_command`"),
+    }
+    with opened_lock(project.state / "ui.lock") as lock:
+        if not try_lock(lock):
+            raise InputError(f"`tensorkiln ui` is already serving {project.path}. Use that one.")
+        _require_free(port)
+        workspace = project.state / "workspace.yaml"
+        module = {"module_name": "tensorkiln.workspace", "location_name": "tensorkiln"}
+        workspace.write_text(json.dumps({"load_from": [{"python_module": module}]}))
+        command = [sys.executable, "-m", "dagster", "dev", "--workspace", str(workspace)]
+        command += ["--host", HOST, "--port", str(port), "--log-level", "warning"]
+        # A shell starts background jobs with SIGINT ignored, and Dagster stops on nothing else.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        log.info("Starting Dagster for %s", project.path)
+        process = subprocess.Popen(command, env=environment, cwd=project.state, process_group=0)
+        try:
+            with suppress(KeyboardInterrupt):
+                _watch(process, project, port)
+        finally:
+            _stop(process)
+
+
+def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> None:
+    ready, loaded = False, stamp(project.path)
+    while process.poll() is None:
+        time.sleep(_POLL_SECONDS)
+        if not ready and (ready := _ask(port, "{ version }")):
+            log.info("The UI is at http://%s:%s. Stop it with Ctrl-C.", HOST, port)
+        if ready and (now := stamp(project.path)) != loaded:
+            loaded = now
+            try:
+                load_project(project.path)
+            except InputError as error:
+                log.warning("%s", error)
+            else:
+                log.info("Loading the edited %s", project.path.name)
+                _ask(port, _RELOAD)
+    raise KilnError(f"Dagster stopped with status {process.returncode}. Its messages are above.")
+
+
+def _ask(port: int, query: str) -> bool:
+    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"http://{HOST}:{port}/graphql", body, headers)
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with without_proxy.open(request, timeout=120):
+            return True
+    except OSError:
+        return False
+
+
+def _require_free(port: int) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise InputError(f"Port {port} cannot be used. Choose another with --port.") from error
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.send_signal(signal.SIGINT)
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()

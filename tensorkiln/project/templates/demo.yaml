@@ -1,0 +1,13 @@
+# The tensorkiln demo. Paths are relative to this file, and keys mirror the commands' flags.
+format: 1
+
+# Drop a JSONL, CSV, TSV or Parquet file into prompts/ while `tensorkiln ui` runs.
+embeddings:
+  prompts:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    prompts: [prompts/]
+    out: caches/prompts
+    shard_size: 8  # small, to show several partitions
+
+compute:
+  processes: auto  # one per GPU; 1 on a CPU

@@ -1,0 +1,20 @@
+# A tensorkiln project. Paths are relative to this file, and keys mirror the commands' flags.
+format: 1
+
+# Prompt embedding caches. `tensorkiln embed --help` explains every key.
+embeddings:
+  train:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
+    prompts: [prompts/]                         # files, folders or globs
+    out: caches/train
+    # revision: main      # default: the commit first seen
+    # shard_size: 500
+    # max_removed: auto   # stop rather than drop more ids: a quarter, and at least 1,000
+
+compute:
+  processes: auto  # one per GPU; 1 on a CPU
+  # devices: [0, 1]
+  # restarts: 0
+
+sensors:
+  quiet_seconds: 10  # how long files must stay unchanged before they are read

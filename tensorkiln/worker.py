@@ -1,0 +1,122 @@
+"""One rank of a build that Dagster launched: `torchrun -m tensorkiln.worker FOLDER`.
+
+The folder holds the order, and a note from each rank on how it ended: torchrun itself reports
+only an exit status.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.progress import forwarding_log
+from tensorkiln.core.quiet import quieten_libraries
+from tensorkiln.core.ranks import exit_with_launcher, rank
+
+_OUTPUT_TAIL_CHARACTERS = 3000
+
+
+@dataclass(frozen=True)
+class Order:
+    pipeline: str
+    settings: dict[str, Any]
+    units: list[int]
+    lease: str
+    """A file that the run keeps locked while it lives."""
+
+
+def write_order(folder: Path, order: Order) -> None:
+    (folder / "order.json").write_text(json.dumps(asdict(order)))
+
+
+def failure_of(folder: Path, status: int, output: str) -> KilnError:
+    """The error of the rank that failed by itself. torchrun stopped the others."""
+    notes = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
+    for note in (note for note in notes if note["state"] == "failed"):
+        headline = f"Rank {note['rank']}: {note['message']}"
+        if note["checks"]:
+            return CheckError(headline.splitlines()[0], [Check(**one) for one in note["checks"]])
+        return InputError(headline) if note["bad_input"] else KilnError(headline)
+    if killed := [str(note["rank"]) for note in notes if note["state"] == "running"]:
+        headline = f"Rank {', '.join(killed)} was killed, which is most often a lack of memory."
+    else:
+        headline = f"The launcher ended with status {status}."
+    tail = output[-_OUTPUT_TAIL_CHARACTERS:].strip()
+    return KilnError(f"{headline} Finished shards are kept: run again to build the rest.\n{tail}")
+
+
+def main(folder: Path) -> int:
+    def note(state: str, **facts: object) -> None:
+        temporary = folder / f"note-{rank()}"
+        temporary.write_text(json.dumps({"rank": rank(), "state": state, **facts}))
+        temporary.replace(folder / f"rank-{rank()}.json")
+
+    exit_with_launcher()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    quieten_libraries()
+    order = Order(**json.loads((folder / "order.json").read_text()))
+    threading.Thread(target=_exit_with_run, args=[order.lease], daemon=True).start()
+    try:
+        note("running")
+        with _logging_to_run(), explained_os_errors():
+            _build(order)
+    except KeyboardInterrupt:
+        note("stopped")
+    except KilnError as error:
+        checks = [asdict(one) for one in error.checks] if isinstance(error, CheckError) else []
+        note("failed", message=str(error), checks=checks, bad_input=isinstance(error, InputError))
+    except Exception:
+        note("failed", message=traceback.format_exc(), checks=[], bad_input=False)
+    else:
+        note("done")
+        return 0
+    return 1
+
+
+def _build(order: Order) -> None:
+    from tensorkiln.store.folder import Folder
+    from tensorkiln.store.update import required_plan
+    from tensorkiln.store.worker import build_units
+    from tensorkiln.text.pipeline import PROMPTS
+    from tensorkiln.text.settings import EmbedSettings
+
+    pipeline, settings_type = {PROMPTS.name: (PROMPTS, EmbedSettings)}[order.pipeline]
+    settings = settings_type.model_validate(order.settings)
+    build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)
+
+
+def _exit_with_run(lease: str) -> None:
+    """The lock comes free only when the run's process is gone. Status 0 asks for no restart."""
+    with suppress(FileNotFoundError), open(lease, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+    os._exit(0)
+
+
+@contextmanager
+def _logging_to_run() -> Iterator[None]:
+    """Pipes takes one writer. Rank 0's progress counts the other ranks' units too."""
+    if rank():
+        yield
+        return
+    from dagster_pipes import open_dagster_pipes
+
+    pipes = open_dagster_pipes()
+    try:
+        with forwarding_log(pipes.log.log):
+            yield
+    finally:
+        pipes.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
