@@ -78,6 +78,9 @@ def parse(file: SourceFile, settings: PromptSettings, *, override: bool) -> Iter
 
 def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Finding]:
     numbered = settings.numbers_variants
+    # Repeats within a file are dropped here, so that later runs need not copy its other texts.
+    hashes: set[str] = set()
+    has_ids = False
     for item in items:
         if isinstance(item, Record):
             name, *cells = item.values
@@ -91,6 +94,12 @@ def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Findi
             except ValueError as error:
                 yield Kind.BAD_ROW, item.line, "", -1, str(error)
                 continue
+            if kind is Kind.NAMED:
+                has_ids = True
+            elif name in hashes and not has_ids:
+                continue
+            else:
+                hashes.add(name)
             for variant, text in enumerate(texts):
                 yield kind, item.line, name, variant if numbered else -1, text
         elif isinstance(item, BadRow):

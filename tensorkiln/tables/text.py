@@ -64,7 +64,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
         marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
         encoding = marked or encoding
         notices = []
-        if not encoding and b"\0" in head:
+        if not encoding and head.count(0) > len(head) / 10:  # UTF-16, or not text at all
             encoding = _unmarked_wide_encoding(path, head)
         elif not encoding and not _is_utf8(file):
             encoding, notices = "cp1252", [_NOT_UTF8]

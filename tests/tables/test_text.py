@@ -82,3 +82,7 @@ def test_unpacked_size_is_limited(read, monkeypatch):
         read("a.jsonl.gz", gzip.compress(b"\n" * 2_000_000))
     ordinary = "prompt\n" + "".join(f"picture {number}\n" for number in range(20_000))
     assert len(read("a.csv.gz", gzip.compress(ordinary.encode()))) == 20_000
+
+
+def test_a_stray_zero_byte_does_not_make_a_file_binary(read):
+    assert read("a.csv", "id,prompt\na,an\0owl\n") == [Record(2, ["a", "an\0owl"])]
