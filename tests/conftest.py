@@ -72,3 +72,20 @@ def embed(cli, tiny_model, tmp_path):
         return cli("embed", *paths, "--json", *exact, *flags, status=status)
 
     return run
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-system-programs",
+        action="store_true",
+        help="fail a test that would skip for want of a system program",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = item.config.getoption("--require-system-programs")
+    if required and report.skipped and "system program missing" in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	test -f demo/tensorkiln.yaml || $(BIN)/tensorkiln init demo --demo
+	$(BIN)/tensorkiln backfill --project demo
+	@$(BIN)/python -c 'from tensorkiln import Cache; tensor = Cache("demo/caches/prompts").get("fox"); print("Read back the prompt fox:", list(tensor.shape), tensor.dtype)'
+	@echo "Open the UI with: $(BIN)/tensorkiln ui --project demo"
+
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
