@@ -12,14 +12,23 @@ if TYPE_CHECKING:
     from tensorkiln.definitions import project_definitions
     from tensorkiln.probes.dataset import ProbeDataset
     from tensorkiln.store.reader import Cache
+    from tensorkiln.store.sampler import LengthSampler
     from tensorkiln.vision.encoder import MingImageEncoder
 
 __version__ = "0.1.0"
-__all__ = ["Cache", "KilnError", "MingImageEncoder", "ProbeDataset", "project_definitions"]
+__all__ = [
+    "Cache",
+    "KilnError",
+    "LengthSampler",
+    "MingImageEncoder",
+    "ProbeDataset",
+    "project_definitions",
+]
 
 _HOMES = {
     "Cache": "tensorkiln.store.reader",
     "KilnError": "tensorkiln.core.errors",
+    "LengthSampler": "tensorkiln.store.sampler",
     "MingImageEncoder": "tensorkiln.vision.encoder",
     "ProbeDataset": "tensorkiln.probes.dataset",
     "project_definitions": "tensorkiln.definitions",

@@ -20,7 +20,14 @@ from tensorkiln.store.inventory import clear_mark, mark_damaged
 from tensorkiln.store.pipeline import Encoder
 from tensorkiln.store.plan import Plan, Receipt, read_receipt, write_receipt
 from tensorkiln.store.rows import Refusal, Row, numbers
-from tensorkiln.store.shards import Place, as_tensor, read_checked, read_shard, write_shard
+from tensorkiln.store.shards import (
+    Place,
+    as_tensor,
+    is_finite,
+    read_checked,
+    read_shard,
+    write_shard,
+)
 from tensorkiln.store.units import members
 
 if TYPE_CHECKING:
@@ -149,10 +156,7 @@ class Builder:
             if (tensor.shape, str(tensor.dtype))
             != (layout.shape(row.length), f"torch.{layout.dtype}")
         ]
-        # Much faster than `isfinite`, and a NaN or an infinity shows in an extreme.
-        infinite = [
-            row.id for row, tensor in rows if row.length and not tensor.abs().max() < float("inf")
-        ]
+        infinite = [row.id for row, tensor in rows if not is_finite(tensor)]
         return [
             Check(
                 "shapes",

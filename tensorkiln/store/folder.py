@@ -51,6 +51,10 @@ class Folder:
         return self.kiln / "work"
 
     @property
+    def tags(self) -> Path:
+        return self.kiln / "tags.json"
+
+    @property
     def damage(self) -> Path:
         """An empty file for each shard that is known to be damaged."""
         return self.kiln / "damage"

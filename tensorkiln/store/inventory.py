@@ -42,6 +42,12 @@ def in_files(rows: pa.Table, names: list[str]) -> pa.Table:
     return rows.filter(pc.is_in(rows["file"], pa.array(names, TEXT)))
 
 
+def tokens_by_file(rows: pa.Table) -> dict[str, tuple[int, int]]:
+    """Shard -> how many of these rows it holds, and their tokens."""
+    sums = rows.group_by("file").aggregate([("length", "count"), ("length", "sum")])
+    return {one["file"]: (one["length_count"], one["length_sum"]) for one in sums.to_pylist()}
+
+
 def take_inventory(folder: Folder, *, save: bool) -> Inventory:
     saved = map_table(folder.inventory, verify=True)
     rows, about = saved or (_COLUMNS.empty_table(), {"shards": {}})
@@ -59,6 +65,8 @@ def take_inventory(folder: Folder, *, save: bool) -> Inventory:
                 "identity": digest_json(shard.about["identity"]),
                 "check": shard.about["check"],
             }
+        elif save and SHARD_NAME.fullmatch(name):
+            mark_damaged(folder, name)
     if found:
         rows = pa.concat_tables([*found, rows])
         rows = rows.sort_by([("unit", "descending")])
@@ -81,7 +89,7 @@ def unused_unit(folder: Folder, inventory: Inventory, plan: Plan | None) -> int:
 
 def mark_damaged(folder: Folder, name: str) -> None:
     """Have the next plan build this shard again. It needs no lock."""
-    folder.damage.mkdir(exist_ok=True)
+    folder.damage.mkdir(parents=True, exist_ok=True)
     (folder.damage / name).touch()
 
 

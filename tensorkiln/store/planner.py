@@ -50,7 +50,8 @@ def plan_cache(
     # Taken first: a source that changes from here on makes this plan stale, never wrong.
     inputs = inputs_digest(pipeline, settings)
     published = published_catalogue(folder, restore=not dry_run)
-    if plan := current_plan(folder, inputs, verify=True):
+    whole = published is None or published.files
+    if whole and (plan := current_plan(folder, inputs, verify=True)):
         return plan
 
     earlier = read_plan(folder, verify=True)

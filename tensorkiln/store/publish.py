@@ -116,6 +116,7 @@ def export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None:
 
 def _write_index(folder: Folder, catalogue: Catalogue) -> None:
     entries = zip(values(catalogue.rows["id"]), values(catalogue.rows["file"]), strict=True)
+    folder.staging.mkdir(exist_ok=True)
     with replacing(folder.index, folder.staging) as temporary, temporary.open("w") as file:
         opening = "{"
         while chunk := dict(islice(entries, _INDEX_ROWS_AT_ONCE)):

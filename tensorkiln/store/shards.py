@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SHARD_NAME = re.compile(r"shard-(\d{6,})-([0-9a-f]{16})\.safetensors")
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _METADATA_KEY = "tensorkiln"
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -154,6 +155,11 @@ def read_checked(root: Path, place: Place, count: int) -> bytearray | None:
     except FileNotFoundError:
         return None
     return data if data is not None and checksum(data) == place.checksum else None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    # Much faster than `isfinite`, and a NaN or an infinity shows in an extreme.
+    return not tensor.numel() or bool(tensor.abs().max() < float("inf"))
 
 
 def as_tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Tensor:

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
-import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkiln.core.errors import InputError, KilnError, some
-from tensorkiln.core.locks import try_lock
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.progress import log
 from tensorkiln.store.catalogue import LOOKUPS, Catalogue, lookup_hash, read_catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.rows import values
-from tensorkiln.store.shards import Header, read_header
-
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+from tensorkiln.store.shards import DTYPES, Header, read_header
+from tensorkiln.store.tags import find_version, unknown_version
 
 
 class Entry(NamedTuple):
@@ -36,14 +35,11 @@ class Entry(NamedTuple):
 class OpenFile:
     """Closed when the last reference goes, so never under a thread that is still reading."""
 
-    descriptor = -1
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
 
     def __del__(self, close: Any = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
+        close(self.descriptor)
 
 
 class CatalogueView:
@@ -55,7 +51,7 @@ class CatalogueView:
             name: (self._array(f"{name}_hash", np.uint64), self._array(f"{name}_row", np.int64))
             for name in LOOKUPS
         }
-        self._lengths = self._array("length", np.int64)
+        self.lengths = self._array("length", np.int64)
         self._offsets = self._array("offset", np.int64)
         self._checksums = self._array("checksum", np.uint64)
 
@@ -74,7 +70,7 @@ class CatalogueView:
 
     def entry(self, id: str) -> Entry:
         row, layout = self._find("id", id), self._layout
-        length = self._lengths.item(row)
+        length = self.lengths.item(row)
         return Entry(
             id,
             self._texts["file"][row].as_py(),
@@ -85,12 +81,22 @@ class CatalogueView:
             self._checksums.item(row),
         )
 
+    def row_of(self, id: str) -> int:
+        return self._find("id", id)
+
+    def id_at(self, row: int) -> str:
+        return str(self._texts["id"][row].as_py())
+
     def id_of(self, text: str) -> str:
-        return str(self._texts["id"][self._find("source", text)].as_py())
+        return self.id_at(self._find("source", text))
+
+    def shard_numbers(self) -> NDArray[np.int64]:
+        """For each row, a number that the rows of its shard share."""
+        return np.unique(self._array("unit", np.int64), return_inverse=True)[1]
 
     def facts(self, id: str) -> tuple[int, str | None, str | None]:
         row, texts = self._find("id", id), self._texts
-        return self._lengths.item(row), texts["source"][row].as_py(), texts["info"][row].as_py()
+        return self.lengths.item(row), texts["source"][row].as_py(), texts["info"][row].as_py()
 
     def _array(self, name: str, dtype: type[np.integer[Any]]) -> NDArray[Any]:
         return np.frombuffer(self._rows[name].chunk(0).buffers()[1], dtype, len(self._rows))
@@ -116,7 +122,31 @@ class IndexView:
         return len(self._index)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._index)
+        return iter(self._ids)
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        return sorted(self._index)
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        lengths = np.empty(len(self), np.int64)
+        for row in np.argsort(self.shard_numbers(), kind="stable"):  # each header once
+            lengths[row] = self.facts(self._ids[row])[0]
+        lengths.flags.writeable = False
+        return lengths
+
+    def row_of(self, id: str) -> int:
+        if id not in self._index:
+            raise KeyError(id)
+        return bisect_left(self._ids, id)
+
+    def id_at(self, row: int) -> str:
+        return self._ids[row]
+
+    def shard_numbers(self) -> NDArray[np.int64]:
+        numbers = {name: at for at, name in enumerate(sorted(set(self._index.values())))}
+        return np.array([numbers[self._index[id]] for id in self._ids], np.int64)
 
     def __contains__(self, id: str) -> bool:
         return id in self._index
@@ -128,7 +158,7 @@ class IndexView:
             raise KilnError(f"{self._root / name} lacks {id!r}. Restore it, or encode it again.")
         tensor = header.tensors[id]
         start, end = tensor["data_offsets"]
-        dtype, shape = _DTYPES[tensor["dtype"]], tuple(tensor["shape"])
+        dtype, shape = DTYPES[tensor["dtype"]], tuple(tensor["shape"])
         return Entry(id, name, header.offset(id), end - start, dtype, shape, None)
 
     def id_of(self, text: str) -> str:
@@ -150,39 +180,41 @@ class IndexView:
         return header
 
 
-def open_view(folder: Folder, version: str | None) -> CatalogueView | IndexView:
+def open_view(folder: Folder, version: str | None, *, verify: bool) -> CatalogueView | IndexView:
     head = folder.record("head")
     if version is not None:
-        tags = folder.record("tags").get("tags", {})
-        if view := _pinned(folder, tags.get(version, version)):
+        if view := _pinned(folder, find_version(folder, version), verify):
             return view
-        names = some([*tags, *folder.versions()], 20) or "none"
-        raise InputError(f"{folder.root} has no version {version!r}. It has: {names}.")
-    if head and (view := _pinned(folder, head["version"])):
+        raise unknown_version(folder, version)
+    if head and (view := _pinned(folder, head["version"], verify)):
         return view
     if head != folder.record("head"):  # published and collected just now
-        return open_view(folder, None)
+        return open_view(folder, None, verify=verify)
     index = folder.read_index()
     if index is None:
         raise InputError(
             f"{folder.root} holds no published cache. Check the path, or run the command that "
             "makes it: that also restores a lost catalogue."
         )
-    if head:
+    if head or folder.head.exists():
         log.warning("%s has lost its catalogue: run `tensorkiln cache repair`.", folder.root)
     return IndexView(folder, index)
 
 
-def _pinned(folder: Folder, version: str) -> CatalogueView | None:
-    """The version, with a shared lock on its catalogue that keeps gc away."""
-    if not re.fullmatch(r"[0-9a-f]+", version):
-        return None
+def pin(folder: Folder, version: str) -> BinaryIO | None:
+    """The version's catalogue, with a shared lock that keeps gc away until it is closed."""
     try:
-        pin = OpenFile(folder.catalogue(version))
+        file = folder.catalogue(version).open("rb", buffering=0)
     except (FileNotFoundError, NotADirectoryError):
         return None
     with suppress(OSError):  # some file systems have no locks
-        if not try_lock(pin.descriptor, shared=True):
-            return None  # gc is deleting it
-    catalogue = read_catalogue(folder, version)
-    return CatalogueView(catalogue, pin) if catalogue else None
+        fcntl.flock(file, fcntl.LOCK_SH)  # gc holds it only for an instant
+    return file
+
+
+def _pinned(folder: Folder, version: str, verify: bool) -> CatalogueView | None:
+    if (file := pin(folder, version)) is None:
+        return None
+    with file:
+        catalogue = read_catalogue(folder, version, verify=verify)
+        return CatalogueView(catalogue, OpenFile(os.dup(file.fileno()))) if catalogue else None
