@@ -1,6 +1,6 @@
 """Time `tensorkiln probe` at real size, against copying and syncing the bytes that it writes.
 
-python -m benchmarks.probes FOLDER --prepare     writes 2.1 GB of synthetic snapshots
+python -m benchmarks.probes FOLDER --prepare     writes 2 GB of synthetic snapshots
 python -m benchmarks.probes FOLDER
 """
 

@@ -1,5 +1,6 @@
 """Build: normalise items, check them, and stage them for the next publish."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -21,10 +22,12 @@ from tensorkiln.probes.normalise import (
 )
 from tensorkiln.probes.notes import write_note
 from tensorkiln.probes.plan import Item, Plan, fingerprints
+from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.unpickle import load_plain
 
-# One item computes while another waits for the disk. Each costs an item's worth of memory.
-_ITEMS_IN_FLIGHT = 2
+# Two items compute while a third, already out of memory, waits for the disk.
+_ITEMS_IN_FLIGHT = 3
+_IN_MEMORY = threading.Semaphore(2)
 
 
 def build(plan: Plan, items: Sequence[Item]) -> None:
@@ -53,8 +56,12 @@ def _build_item(plan: Plan, item: Item, left_in_family: int) -> None:
     stamps = {path: stamp(path) for path in item.sources}
     distinct = {plan.digests.of(path): path for path in item.sources}
     record = fingerprints(plan.settings, item.family, distinct)
+    staged = staged_path(root, item.family, item.prompt_id)
+    staged.parent.mkdir(parents=True, exist_ok=True)
     try:
-        record |= _stage(plan, item, list(distinct.values()), left_in_family)
+        with replacing(staged, staging=root / PRIVATE) as temporary, _IN_MEMORY:
+            sources = list(distinct.values())
+            record |= _write_checked(plan.settings, item, sources, temporary, left_in_family)
     except RefusedError as refusal:
         record["problems"] = refusal.problems
 
@@ -71,8 +78,10 @@ def _build_item(plan: Plan, item: Item, left_in_family: int) -> None:
         item.state, item.reason, item.staged = "built", "not published yet", True
 
 
-def _stage(plan: Plan, item: Item, sources: list[Path], left_in_family: int) -> dict[str, Any]:
-    settings, root = plan.settings, plan.settings.output_root
+def _write_checked(
+    settings: ProbeSettings, item: Item, sources: list[Path], path: Path, left_in_family: int
+) -> dict[str, Any]:
+    """Write the item to `path`, and describe it."""
     layers = settings.every_family()[item.family].layers
     first, *others = sources
     content, records = normalise(settings, item.family, item.prompt_id, first)
@@ -82,18 +91,15 @@ def _stage(plan: Plan, item: Item, sources: list[Path], left_in_family: int) -> 
             problem = f"{first} and {other} differ in {where}. Remove the wrong one."
             raise RefusedError({"duplicates_agree": problem})
 
-    require_space(root, left_in_family * sum(f.nbytes for f in content["features"].values()))
-    staged = staged_path(root, item.family, item.prompt_id)
-    staged.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(staged, staging=root / PRIVATE) as temporary:
-        _save(content, temporary)
-        if place := first_mismatch(load_plain(temporary, mmap=True), records, layers):
-            problem = f"{first} and the item written from it differ at {place}. Run again."
-            raise RefusedError({"items_equal_snapshots": problem})
-        checksum = digest_file(temporary)
+    item_bytes = sum(features.nbytes for features in content["features"].values())
+    require_space(settings.output_root, left_in_family * item_bytes)
+    _save(content, path)
+    if place := first_mismatch(load_plain(path, mmap=True), records, layers):
+        problem = f"{first} and the item written from it differ at {place}. Run again."
+        raise RefusedError({"items_equal_snapshots": problem})
     return {
-        "bytes": staged.stat().st_size,
-        "checksum": checksum,
+        "bytes": path.stat().st_size,
+        "checksum": digest_file(path),
         "prompt": content["prompt"],
         "shape": list(content["features"]["final"].shape),
         "coords_count": len(content["coords"]),

@@ -1,5 +1,6 @@
 """The report's figures: how large the features are, and how fast they turn."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,16 @@ def write_report(root: Path, *, reuse: bool) -> None:
     folder.mkdir(exist_ok=True)
     known = dict(list(pd.read_parquet(folder / RECORDS).groupby("checksum"))) if reuse else {}
     dataset = ProbeDataset(root)
+
+    def table_of(index: int, checksum: str) -> pd.DataFrame:
+        if checksum in known:
+            return known[checksum]
+        return _item_table(dataset[index]).assign(checksum=checksum)
+
     tables = []
-    with progress("Measuring", len(dataset), "items") as advance:
-        for index, checksum in enumerate(dataset.inventory["checksum"]):
-            if checksum not in known:
-                known[checksum] = _item_table(dataset[index]).assign(checksum=checksum)
-            tables.append(known[checksum])
+    with ThreadPoolExecutor(2) as pool, progress("Measuring", len(dataset), "items") as advance:
+        for table in pool.map(table_of, range(len(dataset)), dataset.inventory["checksum"]):
+            tables.append(table)
             advance(1)
     records = pd.concat(tables, ignore_index=True)
     groups = records.groupby(["family", "role"], sort=False)

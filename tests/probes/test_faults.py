@@ -94,7 +94,7 @@ def test_a_signal_stops_the_run_and_keeps_finished_items(probe, signal_number):
         build._save = lambda *given: (time.sleep(0.2), real(*given))
 
     assert run_forked(prepare) == 128 + signal_number
-    assert 0 < len(probe().json["built"]) <= 4
+    assert 0 < len(probe().json["built"]) < 6
     assert_expected_dataset()
 
 
