@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import Qwen3VLVisionConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionBlock
@@ -25,35 +26,29 @@ class Workspace:
         patches = sum(lengths)
         self.qkv = like.new_empty(patches, 3 * config.hidden_size)
         self.attended = like.new_empty(patches, config.hidden_size)
+        self.update = like.new_empty(patches, config.hidden_size)
         self.inner = like.new_empty(patches, config.intermediate_size)
         # Neighbours of one size, such as a clip's frames, share a call of the attention kernel.
         self.runs = [(len(list(run)), length) for length, run in groupby(lengths)]
 
 
 class Block(Qwen3VLVisionBlock):
-    def forward(  # type: ignore[override]
-        self, hidden: Tensor, workspace: Workspace | None = None, **inputs: Any
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, workspace: Workspace | None = None, **inputs: Any) -> Tensor:
         if workspace is None:
             plain: Tensor = super().forward(hidden, **inputs)
             return plain
-        attention, mlp = self.attn, self.mlp
-        torch.addmm(
-            attention.qkv.bias, self.norm1(hidden), attention.qkv.weight.T, out=workspace.qkv
-        )
+        _project(self.attn.qkv, self.norm1(hidden), workspace.qkv)
         self._attend(workspace, *inputs["position_embeddings"])
-        hidden.addmm_(workspace.attended, attention.proj.weight.T).add_(attention.proj.bias)
-        torch.addmm(
-            mlp.linear_fc1.bias, self.norm2(hidden), mlp.linear_fc1.weight.T, out=workspace.inner
-        )
-        activated = self._activate(workspace.inner)
-        return hidden.addmm_(activated, mlp.linear_fc2.weight.T).add_(mlp.linear_fc2.bias)
+        hidden += _project(self.attn.proj, workspace.attended, workspace.update)
+        inner = _project(self.mlp.linear_fc1, self.norm2(hidden), workspace.inner)
+        hidden += _project(self.mlp.linear_fc2, self._activate(inner), workspace.update)
+        return hidden
 
     def _attend(self, workspace: Workspace, cos: Tensor, sin: Tensor) -> None:
         qkv = workspace.qkv.unflatten(1, (3, self.attn.num_heads, -1))
         first, second = qkv[:, :2].chunk(2, dim=-1)
         cos, sin = (table[:, None, None, : first.shape[-1]] for table in (cos, sin))
-        turned = torch.mul(first, sin, out=workspace.attended.view(first.shape))
+        turned = torch.mul(first, sin, out=workspace.update.view(first.shape))
         first.mul_(cos).addcmul_(second, sin, value=-1)
         torch.addcmul(turned, second, cos, out=second)
 
@@ -66,7 +61,7 @@ class Block(Qwen3VLVisionBlock):
 
     def _activate(self, inner: Tensor) -> Tensor:
         tanh_gelu = self.attn.config.hidden_act == "gelu_pytorch_tanh"
-        if not (tanh_gelu and inner.is_cpu and inner.dtype == torch.float32):
+        if not (tanh_gelu and _is_cpu_float32(inner)):
             activated: Tensor = self.mlp.act_fn(inner)
             return activated
         # The same function, since 1 + tanh(u) = 2 sigmoid(2u). Torch's CPU tanh is the slow part.
@@ -75,3 +70,16 @@ class Block(Qwen3VLVisionBlock):
             gate = torch.addcmul(scale, part, part, value=0.044715 * _GELU_SCALE)
             part.mul_(gate.mul_(part).sigmoid_())
         return inner
+
+
+def _project(layer: nn.Linear, inputs: Tensor, out: Tensor) -> Tensor:
+    if not _is_cpu_float32(out):
+        return torch.addmm(layer.bias, inputs, layer.weight.T, out=out)
+    # At these shapes numpy's OpenBLAS is ahead of torch's MKL on AMD. NaN is judged by the caller.
+    with np.errstate(all="ignore"):
+        np.matmul(inputs.numpy(), layer.weight.detach().numpy().T, out=out.numpy())
+    return out.add_(layer.bias)
+
+
+def _is_cpu_float32(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32

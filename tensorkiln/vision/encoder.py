@@ -172,9 +172,8 @@ def _tower(architecture: Architecture) -> Qwen3VLVisionModel:
     if architecture.hidden_act not in ACT2FN:
         raise InputError(f"config.json has the unknown hidden_act {architecture.hidden_act!r}.")
     settings = architecture.model_dump(exclude={"llm_hidden_size", "mlp_depth"})
-    config = Qwen3VLVisionConfig(
-        **settings, deepstack_visual_indexes=[], attn_implementation="sdpa"
-    )
+    settings |= {"deepstack_visual_indexes": [], "attn_implementation": "sdpa"}
+    config = Qwen3VLVisionConfig(**settings)
     tower = Qwen3VLVisionModel(config)
     tower.register_module("patch_embed", _PatchEmbedding(tower.patch_embed.proj))
     tower.blocks = nn.ModuleList(Block(config) for _ in range(architecture.depth))

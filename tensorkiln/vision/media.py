@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.fingerprint import Digests
 from tensorkiln.vision.images import decode_image, image_size
 from tensorkiln.vision.preprocessing import Grid, Kind, Preprocessing, UnreadableError
@@ -54,7 +55,9 @@ def holding_content(path: Path, key: str, digests: Digests) -> Iterator[None]:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
             raise UnreadableError(error.strerror) from None
         if digest != key.partition(":")[2]:
-            raise UnreadableError("it has changed since it was planned: name it in a new run")
+            raise KilnError(
+                f"{path} has changed since it was planned. Run again, with it among the media."
+            )
 
     require_content()
     yield

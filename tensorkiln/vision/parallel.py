@@ -69,7 +69,7 @@ def split_blocks(blocks: nn.ModuleList, size: int, device: torch.device) -> None
     blocks.requires_grad_(False)
 
 
-def _store(rank: int, size: int, port: int) -> distributed.Store:
+def _store(rank: int, size: int, port: int) -> Any:
     listener = None
     if rank == 0:
         # Left to itself, the store listens on every interface.
@@ -77,7 +77,7 @@ def _store(rank: int, size: int, port: int) -> distributed.Store:
             listener = socket.create_server((_LOOPBACK, port)).detach()
         except OSError as error:
             raise KilnError(f"nccl_port={port}: {error.strerror}. Choose another port.") from None
-    return distributed.TCPStore(
+    return distributed.TCPStore(  # type: ignore[attr-defined]
         _LOOPBACK, port, size, rank == 0, _WAIT_FOR_RANKS, master_listen_fd=listener
     )
 

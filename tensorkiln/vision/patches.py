@@ -37,7 +37,7 @@ def to_patches(frames: NDArray[np.uint8], preprocessing: Preprocessing) -> Tenso
 def normalised(patches: Tensor, preprocessing: Preprocessing) -> Tensor:
     statistics = [preprocessing.image_mean, preprocessing.image_std]
     mean, std = torch.tensor(statistics, device=patches.device)[:, :, None]
-    return patches.unflatten(-1, (3, -1)).float().div_(255).sub_(mean).div_(std).flatten(-2)
+    return torch.unflatten(patches, -1, (3, -1)).float().div_(255).sub_(mean).div_(std).flatten(-2)
 
 
 def pack(pictures: Iterable[Picture], budget: Callable[[], int]) -> Iterator[list[Picture]]:

@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 import pyarrow as pa
 from pydantic import ValidationError
 
-from tensorkiln.core.errors import InputError
+from tensorkiln.core.errors import InputError, listing
 from tensorkiln.core.fingerprint import Digests, digest_json, stamp
 from tensorkiln.core.hub import ModelSource, find_model, model_stamps
 from tensorkiln.core.progress import log, progress
@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 
 _NO_CONTENT = "unreadable"
 _FILES_AT_ONCE = 256
+_WILL_FAIL = "The good files will be encoded and kept, but these will stop the publish:"
 
 
 def stamps(settings: MediaSettings) -> object:
@@ -62,7 +63,11 @@ def survey(settings: MediaSettings, memory: Memory) -> Survey:
                 return Refusal(problems[row["key"]])
             return _measure(Path(row["source"]), row["key"], preprocessing, memory.digests)
 
-        return _each(one, rows.select(["key", "source"]).to_pylist(), "Reading headers")
+        measures = _each(one, rows.select(["key", "source"]).to_pylist(), "Reading headers")
+        reasons = [measure.reason for measure in measures if isinstance(measure, Refusal)]
+        if (problems_so_far := sources.problems + reasons) and settings.on_error == "fail":
+            log.warning(listing(_WILL_FAIL, problems_so_far))
+        return measures
 
     return Survey(
         identity=recipe | {"store_dtype": settings.store_dtype},
@@ -71,6 +76,8 @@ def survey(settings: MediaSettings, memory: Memory) -> Survey:
         rows=pa.table(columns, SOURCE_COLUMNS),
         measure=measure,
         skipped=sources.problems,
+        # Some damage shows only in decoding, and one list of all bad files is worth the wait.
+        refuse_early=False,
     )
 
 

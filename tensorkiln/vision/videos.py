@@ -9,6 +9,7 @@ from threading import Event
 import av
 import numpy as np
 from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 from PIL import Image
@@ -142,7 +143,8 @@ def _rgb(frame: av.VideoFrame) -> NDArray[np.uint8]:
 
 def _display_matrix(frame: av.VideoFrame) -> NDArray[np.int32]:
     """How a player turns or mirrors the frame: (x, y) is shown at (x, y) @ matrix."""
-    entry = frame.side_data.get("DISPLAYMATRIX")
+    # `frame.side_data` would make a reference cycle, and the frame would outlive its use.
+    entry = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if entry is None:
         return np.eye(2, dtype=np.int32)
     return np.frombuffer(bytes(entry), np.int32).reshape(3, 3)[:2, :2]

@@ -1,0 +1,155 @@
+"""`embed-media` beside a plain loop, with random weights of the released tower's shape.
+
+    python -m benchmarks.media [--device cuda] [--folder DIR]
+
+The plain loop decodes an image, then runs transformers' processor and tower on it, deepstack
+mergers included, and stores nothing. The contenders take turns, and each one's median counts.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+from transformers import Qwen2VLImageProcessorPil, Qwen3VLVisionConfig, Qwen3VLVisionModel
+
+from benchmarks.machine import describe, matmul_rates
+from tensorkiln import Cache
+from tensorkiln.compute.agreement import token_error
+from tensorkiln.store.update import update
+from tensorkiln.vision.checkpoint import SINGLE_FILE, Architecture
+from tensorkiln.vision.demo import draw_polygon, write_random_checkpoint
+from tensorkiln.vision.pipeline import MEDIA
+from tensorkiln.vision.settings import MediaSettings
+
+SIZES = {
+    "cpu": [(224, 224), (320, 256), (128, 128), (384, 288), (256, 192), (448, 448), (192, 288)],
+    "cuda": [(256, 256), (640, 480), (512, 512), (1024, 768), (384, 288), (768, 1024), (448, 448)],
+}
+
+
+def make_inputs(folder, shape, device, count):
+    model, media = folder / f"model-{shape.depth}", folder / f"{device}-{count}"
+    if not model.exists():
+        write_random_checkpoint(model, shape)
+    media.mkdir(exist_ok=True)
+    for index, size in enumerate(islice(cycle(SIZES[device]), count)):
+        draw_polygon(*size, 3 + index % 9, index / 7).save(media / f"{index:05}.jpg")
+    return model, media
+
+
+class PlainLoop:
+    def __init__(self, model, shape, device, dtype):
+        settings = shape.model_dump(exclude={"llm_hidden_size", "mlp_depth"})
+        deepstack = [index for index in (8, 16, 24) if index < shape.depth]
+        config = Qwen3VLVisionConfig(**settings, deepstack_visual_indexes=deepstack)
+        width = shape.llm_hidden_size
+        with torch.device(device):
+            layers = nn.Linear(shape.out_hidden_size, width), nn.GELU(), nn.Linear(width, width)
+            parts = {"vision": Qwen3VLVisionModel(config), "linear_proj": nn.Sequential(*layers)}
+        self.model = nn.ModuleDict(parts).eval()
+        missing, unknown = self.model.load_state_dict(load_file(model / SINGLE_FILE), strict=False)
+        assert not unknown
+        assert all("deepstack" in name for name in missing)
+        for parameter in self.model.parameters():  # the rotary frequencies stay float32
+            parameter.data = parameter.data.to(dtype)
+        self.device = device
+        self.processor = Qwen2VLImageProcessorPil(
+            patch_size=16, min_pixels=4096, max_pixels=1_310_720, image_mean=0.5, image_std=0.5
+        )
+
+    @torch.inference_mode()
+    def embed(self, path):
+        inputs = self.processor(Image.open(path), return_tensors="pt").to(self.device)
+        merged = self.model.vision(inputs.pixel_values, inputs.image_grid_thw).pooler_output
+        return nn.functional.normalize(self.model.linear_proj(merged), dim=-1).cpu()
+
+    def run(self, files):
+        started = time.perf_counter()
+        embeds = {path.name: self.embed(path) for path in files}
+        seconds = time.perf_counter() - started
+        return sum(map(len, embeds.values())) / seconds, embeds
+
+
+def needed_flop(shape, lengths):
+    """Of the matrix products that reach the embeds, for pictures of these many patches."""
+    weights = {
+        name: torch.Size(size).numel()
+        for name, size in shape.tensor_shapes().items()
+        if len(size) > 1 and "pos_embed" not in name
+    }
+    merged = sum(count for name, count in weights.items() if "merger" in name or "linear_p" in name)
+    a_patch = sum(weights.values()) - merged + merged / shape.spatial_merge_size**2
+    attention = 2 * shape.depth * shape.hidden_size
+    return sum(2 * length * (a_patch + attention * length) for length in lengths)
+
+
+def measure(options, folder):
+    device, shape = options.device, Architecture(depth=options.depth)
+    model, media = make_inputs(folder, shape, device, options.images)
+    files = sorted(media.iterdir())
+    rates = {"tensorkiln": [], "plain float32": [], "plain bfloat16": []}
+    peak = max(matmul_rates(device).values())
+
+    loop = PlainLoop(model, shape, device, torch.float32)
+    loop.embed(files[2 % len(files)])
+    for _ in range(options.rounds):
+        rate, reference = loop.run(files)
+        rates["plain float32"].append(rate)
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            settings = MediaSettings(model=str(model), media=[media], out=out, device=device)
+            result = update(MEDIA, settings)
+            rates["tensorkiln"].append(result["tokens"] / result["encode_seconds"])
+            cache = Cache(out)
+            error = max(token_error(cache.get(id), embeds) for id, embeds in reference.items())
+        peak = max(peak, *matmul_rates(device).values())
+    if options.bfloat16_images:
+        loop = PlainLoop(model, shape, device, torch.bfloat16)
+        if device == "cuda":
+            loop.embed(files[0])
+        rates["plain bfloat16"].append(loop.run(files[: options.bfloat16_images])[0])
+
+    lengths = [len(embeds) * shape.spatial_merge_size**2 for embeds in reference.values()]
+    flop_a_token = needed_flop(shape, lengths) / result["tokens"]
+    print(f"{describe(device)}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s")
+    print(f"{len(files)} images, {sum(lengths):,} patches, {shape.depth} layers")
+    for name, rounds in rates.items():
+        if rounds:
+            rate = statistics.median(rounds)
+            print(
+                f"{name:15}{rate:10,.1f} tokens/s"
+                f"{rate / statistics.median(rates['plain float32']):7.2f}x"
+                f"{rate * flop_a_token / peak:6.0%} of peak   rounds: "
+                + ", ".join(f"{each:,.1f}" for each in rounds)
+            )
+    dtype = result["encoder"]["compute_dtype"]
+    print(f"tensorkiln in {dtype}: largest token error against plain float32 {error:.2%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=list(SIZES), default="cpu")
+    parser.add_argument("--folder", type=Path, help="keeps the 1.9 GB of weights for the next run")
+    parser.add_argument("--depth", type=int, default=Architecture().depth)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--images", type=int, help="default: 14 on a CPU, 2,000 on a GPU")
+    parser.add_argument("--bfloat16-images", type=int, help="default: 2 on a CPU, else all")
+    options = parser.parse_args()
+    on_cpu = options.device == "cpu"
+    options.images = options.images or (14 if on_cpu else 2000)
+    if options.bfloat16_images is None:
+        options.bfloat16_images = 2 if on_cpu else options.images
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        measure(options, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,335 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+
+from tensorkiln import Cache
+from tensorkiln.vision import block, files
+from tensorkiln.vision.demo import write_demo
+from tensorkiln.vision.encoder import MingImageEncoder
+from tensorkiln.vision.media import Media
+from tests.vision.helpers import (
+    CLIPS,
+    EXPECTED,
+    IMAGES,
+    MEDIA_FILES,
+    MODEL,
+    cut,
+    edited_model,
+    noise,
+)
+
+EXACT = ("--store-dtype", "float32", "--compute-dtype", "float32", "--video-min-pixels", 4096)
+
+
+@pytest.fixture
+def media(tmp_path):
+    return shutil.copytree(MEDIA_FILES, tmp_path / "media")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def embed(cli, media, out):
+    def run(*flags, model=MODEL, paths=(media,), status=0, exact=EXACT):
+        common = ("--model", model, "--media", *paths, "--out", out, "--json")
+        return cli("embed-media", *common, *exact, *flags, status=status)
+
+    return run
+
+
+def counts(outcome, *names):
+    return tuple(outcome.json[name] for name in names)
+
+
+def error_of(tensor, name):
+    return (tensor.float() - EXPECTED[f"{name}/embeds"]).abs().max()
+
+
+def assert_matches_the_original(out):
+    cache = Cache(out)
+    for name in IMAGES + CLIPS:
+        assert error_of(cache.get(name), name) < 1e-5
+
+
+def draw(path, seed, size=(64, 96)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(noise(*size, seed)).save(path)
+    return path
+
+
+def before_each(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapper(*arguments, **options):
+        action(*arguments)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, wrapper)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("budget", [(), ("--patch-budget", 1), ("--patch-budget", 60)])
+def test_files_match_the_original_however_they_are_packed(embed, out, budget, device):
+    assert counts(embed(*budget, "--device", device), "items", "encoded", "tokens") == (5, 5, 50)
+    assert_matches_the_original(out)
+    cache = Cache(out)
+    assert sorted(cache) == sorted(IMAGES + CLIPS)
+    for name in cache:
+        info = cache.info(name)
+        assert info["kind"] == ("image" if name in IMAGES else "video")
+        assert [info["grid_thw"]] == EXPECTED[f"{name}/grid_thw"].tolist()
+        assert info["tokens"] == len(cache.get(name))
+
+
+def test_the_models_default_video_size_matches_the_original(embed, media, out):
+    embed(paths=[media / "clip.mkv"], exact=EXACT[:4])
+    assert error_of(Cache(out).get("clip.mkv"), "clip.mkv/ming_defaults") < 3e-4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])
+def test_bfloat16_is_stored_where_existing_trainers_look(embed, out, dtype, device):
+    embed("--compute-dtype", dtype, "--device", device, exact=())
+    with safe_open(out / json.loads((out / "index.json").read_text())["large.png"], "pt") as shard:
+        tensor = shard.get_tensor("large.png")
+    assert tensor.dtype == torch.bfloat16
+    assert torch.cosine_similarity(tensor.float(), EXPECTED["large.png/embeds"]).min() > 0.998
+
+
+def test_freshness_is_by_content(embed, media, out):
+    assert counts(embed("--dry-run"), "encoded", "tokens") == (5, 50)
+    assert not out.exists()
+    embed()
+    (media / "small.png").rename(media / "renamed.PNG")
+    shutil.copy(media / "clip.mkv", media / "again.mkv")
+    (media / "large.png").touch()
+    assert counts(embed("--prune"), "added", "removed", "encoded") == (2, 1, 0)
+    assert error_of(Cache(out).get("renamed.PNG"), "small.png") < 1e-5
+
+    before = draw(media / "edited.bmp", 0).stat()
+    embed()
+    old = Cache(out).get("edited.bmp")
+    os.utime(draw(media / "edited.bmp", 1), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert counts(embed(), "added", "changed", "encoded") == (0, 1, 1)
+    assert not torch.allclose(Cache(out).get("edited.bmp"), old, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "name", "grid"),
+    [
+        ("--max-pixels", 4096, "large.png", [1, 4, 2]),
+        ("--min-pixels", 16_384, "small.png", [1, 8, 10]),
+        ("--video-max-pixels", 4096, "clip.mkv", [2, 2, 4]),
+        ("--fps", 5, "clip.mkv", [5, 4, 6]),
+        ("--max-frames", 1, "clip.mkv", [1, 4, 6]),
+    ],
+)
+def test_another_setting_needs_a_rebuild(embed, out, flag, value, name, grid):
+    embed()
+    assert flag[2:].replace("-", "_") in embed(flag, value, status=2).err
+    assert embed(flag, value, "--rebuild").json["encoded"] == 5
+    assert Cache(out).info(name)["grid_thw"] == grid
+
+
+def test_only_the_vision_weights_count(embed, tmp_path):
+    embed()
+    model = edited_model(tmp_path / "m", lambda weights: weights["model.lm_head.weight"].add_(1))
+    assert embed(model=model).json["encoded"] == 0
+    edited_model(model, lambda weights: weights["linear_proj.0.bias"].add_(1))
+    assert "weights" in embed(model=model, status=2).err
+
+
+def test_stray_files_are_ignored_and_ids_are_relative_paths(embed, media, out):
+    draw(media / "Trip 1" / "é %d:x.JPG", 0)
+    shutil.copy(media / "clip.mkv", media / "Trip 1" / "a:%d.MKV")
+    for name in (".DS_Store", "._large.png", "large.txt", "metadata.jsonl", "Thumbs.db"):
+        (media / name).write_text("stray")
+    embed()
+    assert set(Cache(out)) == {*IMAGES, *CLIPS, "Trip 1/é %d:x.JPG", "Trip 1/a:%d.MKV"}
+
+
+@pytest.mark.parametrize("name", ["list.jsonl", "list.csv", "list.parquet"])
+def test_a_table_gives_ids_and_is_watched_through(embed, media, out, name):
+    rows = [{"id": "007", "image": "media/small.png"}, {"id": "b", "video": f"{media}/clip.mkv"}]
+    table = media.parent / name
+    if name.endswith("jsonl"):
+        table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif name.endswith("csv"):
+        table.write_text(f"\ufeffID;Image;Video\r\n007;media/small.png;\r\nb;;{media}/clip.mkv\r\n")
+    else:
+        pq.write_table(pa.Table.from_pylist([{"video": None} | row for row in rows]), table)
+    embed(paths=[table])
+    assert error_of(Cache(out).get("007"), "small.png") < 1e-5
+    assert error_of(Cache(out).get("b"), "clip.mkv") < 1e-5
+    shutil.copy(media / "large.png", media / "small.png")
+    assert embed(paths=[table]).json["changed"] == 1
+    assert error_of(Cache(out).get("007"), "large.png") < 1e-5
+
+
+def test_bad_rows_are_named_by_line(embed, media, out):
+    table = media / "list.csv"
+    table.write_text("id,image,video\na,small.png,\nb,,\nc,small.png,clip.mkv\nd,s3://b/d.png,\n")
+    error = embed(paths=[table], status=2).err
+    assert all(f"line {line}" in error for line in (3, 4, 5))
+    assert embed("--on-error", "skip", paths=[table]).json["skipped"] == 3
+    assert list(Cache(out)) == ["a"]
+
+
+def test_one_id_for_two_files_is_refused(embed, media, tmp_path):
+    other = draw(tmp_path / "other" / "small.png", 0)
+    error = embed(paths=[media, other], status=2).err
+    assert str(other) in error
+    assert str(media / "small.png") in error
+    assert embed(paths=[media, media / "small.png"]).json["items"] == 5
+
+
+def test_bad_files_are_all_listed_and_the_good_work_is_kept(embed, media, out):
+    cut(draw(media / "cut.jpg", 0))
+    cut(shutil.copy(media / "clip.mkv", media / "cut.mkv"), 0.4)
+    draw(media / "strip.png", 0, (1, 300))
+    (media / "empty.webp").touch()
+    (media / "pointer.mp4").write_text("version https://git-lfs.github.com/spec/v1\n")
+    bad = ("cut.jpg", "cut.mkv", "strip.png", "empty.webp", "pointer.mp4")
+    error = embed(status=2).json["error"]
+    assert all(name in error for name in bad)
+    assert not (out / "index.json").exists()
+
+    outcome = embed("--on-error", "skip")
+    assert counts(outcome, "items", "encoded", "skipped") == (5, 0, 5)
+    assert all(name in outcome.err for name in bad)
+    assert_matches_the_original(out)
+    draw(media / "cut.jpg", 0)
+    assert counts(embed("--on-error", "skip"), "items", "encoded", "skipped") == (6, 1, 4)
+
+
+def test_a_listed_file_that_vanishes_keeps_no_old_tensor(embed, media, out):
+    table = media / "list.csv"
+    table.write_text("id,image\na,small.png\nb,large.png\n")
+    embed(paths=[table])
+    (media / "large.png").unlink()
+    assert "No such file" in embed("--on-error", "skip", paths=[table]).err
+    assert list(Cache(out)) == ["a"]
+
+
+def test_a_name_that_is_not_text_is_refused(embed, media):
+    shutil.copy(media / "small.png", os.fsencode(media) + b"/caf\xe9.png")
+    assert "Rename" in embed(status=2).err
+
+
+def test_a_file_replaced_during_the_run_is_not_stored_under_its_old_key(
+    embed, media, out, monkeypatch
+):
+    def replace(_, path, *__):
+        if path.name == "small.png":
+            draw(path, 0)
+
+    with monkeypatch.context() as patch:
+        before_each(patch, Media, "decode", replace)
+        assert "small.png has changed" in embed("--on-error", "skip", status=1).err
+    shutil.copy(MEDIA_FILES / "small.png", media)
+    embed()
+    assert_matches_the_original(out)
+
+
+def test_weights_replaced_after_planning_are_refused(embed, tmp_path, monkeypatch):
+    def retrain(*_):
+        edited_model(tmp_path / "m", lambda weights: weights["linear_proj.0.bias"].add_(1))
+
+    before_each(monkeypatch, MingImageEncoder, "__init__", retrain)
+    assert "has changed" in embed(model=edited_model(tmp_path / "m", len), status=1).err
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_check_catches_items_that_attend_to_each_other(embed, out, monkeypatch, dtype):
+    def leak(_, workspace, *__):
+        workspace.runs = [(1, len(workspace.qkv))]
+
+    before_each(monkeypatch, block.Block, "_attend", leak)
+    assert "plain forward pass" in embed("--compute-dtype", dtype, exact=(), status=1).err
+    assert not list(out.glob("*.safetensors"))
+
+
+def test_out_of_memory_halves_the_budget(embed, out, monkeypatch):
+    def run_out(_, patches, grid):
+        if len(patches) > limit:
+            raise torch.OutOfMemoryError
+
+    before_each(monkeypatch, MingImageEncoder, "forward", run_out)
+    limit = 40
+    assert "--max-pixels" in embed(status=1).err
+    limit = 50
+    assert "Out of memory" in embed().err
+    assert_matches_the_original(out)
+
+
+def test_decoding_runs_ahead_of_the_model_but_not_far(embed, tmp_path, monkeypatch):
+    for seed in range(60):
+        draw(tmp_path / "many" / f"{seed}.png", seed)
+    decoded, ahead, enough = [], [], threading.Event()
+
+    def count(*_):
+        decoded.append(threading.current_thread())
+        if len(decoded) == 3:
+            enough.set()
+
+    def first_pass(*_):
+        assert enough.wait(60)
+        ahead.append(len(decoded) - len(ahead))
+
+    monkeypatch.setattr(files, "_MAX_DECODERS", 2)
+    before_each(monkeypatch, Media, "decode", count)
+    before_each(monkeypatch, MingImageEncoder, "forward", first_pass)
+    embed("--patch-budget", 24, paths=[tmp_path / "many"])
+    assert max(ahead) <= 4
+    assert threading.main_thread() not in decoded[:60]
+
+
+def test_cache_commands_repair_a_flipped_bit(embed, cli, out):
+    embed()
+    (shard,) = out.glob("*.safetensors")
+    data = bytearray(shard.read_bytes())
+    data[-5] ^= 1
+    shard.write_bytes(data)
+    cli("cache", "verify", out, status=1)
+    assert cli("cache", "repair", out, "--json").json["encoded"] == 1
+    cli("cache", "verify", out)
+    assert_matches_the_original(out)
+
+
+def test_the_demo_runs_and_planning_needs_no_torch(embed, tmp_path, out):
+    entry = write_demo(tmp_path / "demo")
+    model, media = tmp_path / "demo" / entry["model"], tmp_path / "demo" / entry["media"][0]
+    assert "Random weights" in (model / "README.md").read_text()
+    script = (
+        "import sys; from tensorkiln.cli.main import main; "
+        "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    )
+    flags = ["--model", model, "--media", media, "--out", out]
+    command = [sys.executable, "-c", script, "embed-media", *flags]
+    subprocess.run([*command, "--dry-run"], check=True)
+    assert embed(model=model, paths=[media], exact=()).json["encoded"] == 6
+    assert Cache(out).info("spinning.mp4")["frames_taken"] == 4
+    subprocess.run(command, check=True)
+
+
+def test_two_ranks_share_the_units(media, out):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    meet = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    flags = ["--model", MODEL, "--media", media, "--out", out, "--shard-size", 1, "--device", "cpu"]
+    command = [*launch, *meet, "-m", "tensorkiln", "embed-media", *flags, *EXACT, "--json"]
+    printed = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE).stdout
+    assert (json.loads(printed)["encoded"], json.loads(printed)["shards"]) == (5, 5)
+    assert_matches_the_original(out)
