@@ -89,8 +89,12 @@ def _build(order: Order) -> None:
     from tensorkiln.store.worker import build_units
     from tensorkiln.text.pipeline import PROMPTS
     from tensorkiln.text.settings import EmbedSettings
+    from tensorkiln.vision.pipeline import MEDIA
+    from tensorkiln.vision.settings import MediaSettings
 
-    pipeline, settings_type = {PROMPTS.name: (PROMPTS, EmbedSettings)}[order.pipeline]
+    pipeline, settings_type = (
+        (MEDIA, MediaSettings) if order.pipeline == MEDIA.name else (PROMPTS, EmbedSettings)
+    )
     settings = settings_type.model_validate(order.settings)
     build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)
 

@@ -25,4 +25,7 @@ def create_project(folder: Path, *, demo: bool) -> None:
 
 
 def _write_demo_inputs(folder: Path) -> None:
+    from tensorkiln.vision.demo import write_demo
+
+    write_demo(folder)
     (folder / "prompts/demo.jsonl").write_bytes((_TEMPLATES / "prompts.jsonl").read_bytes())

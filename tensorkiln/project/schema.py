@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from tensorkiln.core.settings import Settings
 from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.vision.settings import MediaSettings
 
 # A name becomes an asset group, and part of its jobs' names.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
@@ -20,6 +21,10 @@ class Mirroring(Settings):
 
 
 class EmbeddingsEntry(Mirroring, EmbedSettings):
+    pass
+
+
+class MediaEntry(Mirroring, MediaSettings):
     pass
 
 
@@ -48,6 +53,7 @@ class Sensors(Settings):
 class ProjectFile(Settings):
     format: Literal[1] = 1
     embeddings: dict[Name, EmbeddingsEntry] = Field(default={})
+    media: dict[Name, MediaEntry] = Field(default={})
     compute: Compute = Compute()
     sensors: Sensors = Sensors()
 
@@ -55,4 +61,5 @@ class ProjectFile(Settings):
 # Each section of pipelines, and the key that names an entry's output folder.
 SECTIONS = {
     "embeddings": "out",
+    "media": "out",
 }

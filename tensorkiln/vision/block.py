@@ -16,6 +16,8 @@ from torch.nn import functional
 from transformers import Qwen3VLVisionConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionBlock
 
+from tensorkiln.compute.lanes import stop_if_abandoned
+
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _VALUES_IN_CACHE = 1 << 17
 
@@ -34,6 +36,7 @@ class Workspace:
 
 class Block(Qwen3VLVisionBlock):
     def forward(self, hidden: Tensor, workspace: Workspace | None = None, **inputs: Any) -> Tensor:
+        stop_if_abandoned()
         if workspace is None:
             plain: Tensor = super().forward(hidden, **inputs)
             return plain
@@ -73,9 +76,9 @@ class Block(Qwen3VLVisionBlock):
 
 
 def _project(layer: nn.Linear, inputs: Tensor, out: Tensor) -> Tensor:
-    if not _is_cpu_float32(out):
+    """`compute.products.linear`, into a buffer: numpy's product where it has a core to itself."""
+    if not _is_cpu_float32(out) or torch.get_num_threads() > 1:
         return torch.addmm(layer.bias, inputs, layer.weight.T, out=out)
-    # At these shapes numpy's OpenBLAS is ahead of torch's MKL on AMD. NaN is judged by the caller.
     with np.errstate(all="ignore"):
         np.matmul(inputs.numpy(), layer.weight.detach().numpy().T, out=out.numpy())
     return out.add_(layer.bias)

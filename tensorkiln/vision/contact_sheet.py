@@ -1,6 +1,5 @@
 """A few inputs on one small picture, as the encoder reads them: upright, and on white."""
 
-import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +16,8 @@ _SIDE, _CAPTION, _GAP = 144, 16, 6
 _CAPTION_CHARACTERS = 24
 
 
-def contact_sheet(items: Sequence[tuple[str, str, str]]) -> Image.Image:
-    """Of up to `TILES` items, each an id, a kind and a path. A video shows its first frame."""
+def contact_sheet(items: Sequence[tuple[str, str, str]]) -> bytes:
+    """A PNG of up to `TILES` items, each an id, a kind and a path. A video shows its first frame."""
     shown = items[:TILES]
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     columns, rows = min(len(shown), _COLUMNS), -(-len(shown) // _COLUMNS)
@@ -31,13 +30,9 @@ def contact_sheet(items: Sequence[tuple[str, str, str]]) -> Image.Image:
         except UnreadableError:
             pen.text((left + _SIDE / 2, top + _SIDE / 2), "unreadable", "darkred", anchor="mm")
         pen.text((left, top + _SIDE + 2), " ".join(id.split())[-_CAPTION_CHARACTERS:], "black")
-    return sheet
-
-
-def as_markdown(sheet: Image.Image) -> str:
-    encoded = io.BytesIO()
-    sheet.save(encoded, "JPEG", quality=80)
-    return f"![inputs](data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()})"
+    png = io.BytesIO()
+    sheet.quantize().save(png, "PNG")  # a third of the bytes, for the event log
+    return png.getvalue()
 
 
 def _tile(kind: str, path: Path) -> Image.Image:

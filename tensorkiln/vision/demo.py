@@ -31,8 +31,8 @@ _IMAGES = {
 }
 
 
-def write_demo(folder: Path) -> dict[str, object]:
-    """Write the inputs below `folder`. Returns the settings that read them, relative to it."""
+def write_demo(folder: Path) -> None:
+    """Write `media/` and `models/random-ming/` below `folder`."""
     for name, (width, height, corners) in _IMAGES.items():
         path = folder / "media" / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,6 @@ def write_demo(folder: Path) -> dict[str, object]:
     frames = (draw_polygon(256, 192, 3, degrees=5 * index) for index in range(24))
     _write_clip(folder / "media" / "spinning.mp4", frames)
     write_random_checkpoint(folder / "models" / "random-ming")
-    return {"model": "models/random-ming", "media": ["media"]}
 
 
 def draw_polygon(width: int, height: int, corners: int, degrees: float = 0) -> Image.Image:

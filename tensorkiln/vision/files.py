@@ -1,13 +1,10 @@
-"""Rows of a plan -> tensors: decode ahead in threads, pack by patches, run the encoder."""
+"""Rows of a plan -> tensors: pack their pictures by a budget of patches, and run the encoder."""
 
-import os
+import math
 import time
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
-from threading import Event
+from threading import Lock
 
 import av
 import PIL
@@ -16,24 +13,22 @@ from torch import Tensor
 
 from tensorkiln.compute import devices
 from tensorkiln.compute.agreement import agreement, limit_for
+from tensorkiln.compute.lanes import in_lanes, lane_count
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import KilnError
-from tensorkiln.core.fingerprint import Digests
 from tensorkiln.core.hub import ModelSource
 from tensorkiln.core.progress import Advance, log
-from tensorkiln.core.ranks import local_world_size
 from tensorkiln.store.pipeline import Json
 from tensorkiln.store.rows import Refusal, Row
 from tensorkiln.vision.checkpoint import digest_weights, find_tensors
+from tensorkiln.vision.decoding import decode, decoded_ahead, media_of
 from tensorkiln.vision.encoder import MingImageEncoder
-from tensorkiln.vision.media import Media, holding_content
-from tensorkiln.vision.patches import Picture, normalised, pack, to_patches
-from tensorkiln.vision.preprocessing import Preprocessing, UnreadableError
+from tensorkiln.vision.patches import Picture, normalised, pack
+from tensorkiln.vision.preprocessing import Grid, Preprocessing
 from tensorkiln.vision.settings import MediaSettings
 
-_CPU_PATCH_BUDGET = 4096
-_MAX_GPU_PATCH_BUDGET = 65_536
-_MAX_DECODERS = 16
+_CPU_PATCH_BUDGET = 1024
+_MAX_PATCHES_AT_ONCE = 65_536
 
 
 class FileEncoder:
@@ -57,31 +52,52 @@ class FileEncoder:
         return rows
 
     def encode(self, prepared: Sequence[Row], advance: Advance) -> list[Tensor | Refusal]:
-        rows = prepared
-        parts: list[list[Tensor]] = [[] for _ in rows]
-        refusals: dict[int, Refusal] = {}
+        grids = {row.key: media_of(row).grid_thw for row in prepared}
+        sizes = {key: height * width for key, (_, height, width) in grids.items()}
+        # The largest first: a lack of memory shows early, and small ones even out the lanes.
+        rows = sorted(prepared, key=lambda row: -sizes[row.key])
+        steps: dict[str, dict[int, Tensor]] = {key: {} for key in grids}
+        refusals: dict[str, Refusal] = {}
+        patches_left, lanes = sum(map(math.prod, grids.values())), self._lanes(grids.values())
+        taking, counting = Lock(), Lock()
 
-        def pictures(decoded: Iterator[list[Picture] | Refusal]) -> Iterator[Picture]:
-            for item, result in enumerate(decoded):
+        def pictures() -> Iterator[Picture]:
+            for row, result in decoded:
                 if isinstance(result, Refusal):
-                    refusals[item] = result
-                    advance(1)
+                    refusals[row.key] = result
                 else:
                     yield from result
 
-        with closing(self._decoded_ahead(rows)) as decoded:
-            for batch in pack(pictures(decoded), lambda: self._budget):
-                for picture, embeds in zip(batch, self._embed_in_memory(batch), strict=True):
-                    parts[picture.item].append(embeds)
-                    if len(parts[picture.item]) * len(embeds) == rows[picture.item].length:
-                        advance(1)
+        def take_batch() -> list[Picture]:
+            nonlocal patches_left
+            with taking:
+                batch = next(batches, [])
+                patches_left -= sum(len(picture.patches) for picture in batch)
+            return batch
+
+        def run_lane(_: int) -> None:
+            try:
+                while batch := take_batch():
+                    for picture, embeds in zip(batch, self._embed_in_memory(batch), strict=True):
+                        with counting:
+                            steps[picture.key][picture.step] = embeds
+                            advance(int(len(steps[picture.key]) == grids[picture.key][0]))
+            finally:
+                with taking:  # after a failure, the other lanes end too
+                    batches.close()
+
+        batches = pack(pictures(), lambda: min(self._budget, patches_left // lanes))
+        ahead = 2 * lanes * self._budget
+        with closing(decoded_ahead(rows, self._preprocessing, ahead)) as decoded:
+            list(in_lanes(run_lane, range(lanes), self._model.device))
+        advance(len(refusals))
         if self._on_gpu:
             torch.cuda.synchronize(self._model.device)
-        return [refusals.get(item) or _joined(own) for item, own in enumerate(parts)]
+        return [refusals.get(row.key) or _joined(steps.pop(row.key)) for row in prepared]
 
     def check(self, row: Row, tensor: Tensor) -> Check:
         """Against transformers' own blocks, on the image or the clip's last time step alone."""
-        pictures = self._decode(0, row)
+        pictures = decode(row, self._preprocessing)
         if isinstance(pictures, Refusal):
             raise KilnError(f"{row.id}: {pictures.reason}. Run again.")
         patches = normalised(pictures[-1].patches, self._preprocessing)
@@ -91,34 +107,12 @@ class FileEncoder:
             stored, plain = stored.flatten(), plain.flatten()
         return agreement(row.id, stored, plain, limit_for(plain.dtype, tensor.dtype))
 
-    def _decoded_ahead(self, rows: Sequence[Row]) -> Generator[list[Picture] | Refusal]:
-        """In order. Ahead by a file for each thread, or by two batches where that is more."""
-        threads = min(_MAX_DECODERS, max(1, _cores() // local_world_size()))
-        queue: deque[tuple[Future[list[Picture] | Refusal], int]] = deque()
-        queued_patches, stop, pool = 0, Event(), ThreadPoolExecutor(threads)
-        try:
-            for item, row in enumerate(rows):
-                patches = row.length * self._preprocessing.merge_size**2
-                queue.append((pool.submit(self._decode, item, row, stop), patches))
-                queued_patches += patches
-                while len(queue) > threads and queued_patches > 2 * self._budget:
-                    queued_patches -= queue[0][1]
-                    yield queue.popleft()[0].result()
-            while queue:
-                yield queue.popleft()[0].result()
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-
-    def _decode(self, item: int, row: Row, stop: Event | None = None) -> list[Picture] | Refusal:
-        path, media = Path(row.source), Media.model_validate_json(row.info or "")
-        try:
-            with holding_content(path, row.key, Digests()):
-                frames = media.decode(path, self._preprocessing, stop)
-        except UnreadableError as error:
-            return Refusal(f"{error} ({path})")
-        grid = (1, *media.grid_thw[1:])
-        return [Picture(item, step, grid) for step in to_patches(frames, self._preprocessing)]
+    def _lanes(self, grids: Collection[Grid]) -> int:
+        """Fewer lanes get more cores each."""
+        largest = max(self._budget, *(height * width for _, height, width in grids))
+        pictures = sum(steps for steps, _, _ in grids)
+        fitting = max(1, _MAX_PATCHES_AT_ONCE // largest)
+        return min(lane_count(self._model.device), pictures, fitting)
 
     def _embed_in_memory(self, batch: list[Picture]) -> list[Tensor]:
         try:
@@ -151,14 +145,8 @@ class FileEncoder:
         return list(on_host.split([size // self._preprocessing.merge_size**2 for size in sizes]))
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    whole = torch.cat(parts)
-    parts.clear()
-    return whole
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _joined(steps: dict[int, Tensor]) -> Tensor:
+    return torch.cat([steps[step] for step in sorted(steps)])
 
 
 def _patch_budget(model: MingImageEncoder) -> int:
@@ -170,4 +158,4 @@ def _patch_budget(model: MingImageEncoder) -> int:
         2 * shape.patch_values + 2 * shape.intermediate_size + 16 * shape.hidden_size
     )
     free_bytes, _ = torch.cuda.mem_get_info(model.device)
-    return max(1, min(_MAX_GPU_PATCH_BUDGET, free_bytes // 2 // patch_bytes))
+    return max(1, min(_MAX_PATCHES_AT_ONCE, free_bytes // 2 // patch_bytes))

@@ -1,6 +1,6 @@
 """Frames -> the model's patch rows, and pictures -> batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ from tensorkiln.vision.preprocessing import Grid, Preprocessing
 class Picture(NamedTuple):
     """An image, or one time step of a clip. The tower's attention never leaves one."""
 
-    item: int
+    key: str
+    step: int
     patches: Tensor
     """8-bit, a quarter of the bytes to queue and to send to the device."""
     grid: Grid
@@ -40,7 +41,7 @@ def normalised(patches: Tensor, preprocessing: Preprocessing) -> Tensor:
     return torch.unflatten(patches, -1, (3, -1)).float().div_(255).sub_(mean).div_(std).flatten(-2)
 
 
-def pack(pictures: Iterable[Picture], budget: Callable[[], int]) -> Iterator[list[Picture]]:
+def pack(pictures: Iterable[Picture], budget: Callable[[], int]) -> Generator[list[Picture]]:
     """Batches, in order, of at most `budget()` patches. A larger picture goes alone."""
     batch: list[Picture] = []
     patches = 0

@@ -31,12 +31,19 @@ _FILES_AT_ONCE = 256
 _WILL_FAIL = "The good files will be encoded and kept, but these will stop the publish:"
 
 
-def stamps(settings: MediaSettings) -> object:
+def media_stamps(settings: MediaSettings) -> dict[str, str | None]:
     """A table is read here too, since the files that it lists may change while it does not."""
     sources = find_media(settings.media)
-    files = [(file.id, file.kind, file.path, _stamp(file.path)) for file in sources.files]
-    tables = [stamp(table) for table in sources.tables]
-    return [model_stamps(settings.model), digest_json([files, tables, sources.problems])]
+    tables = {os.path.abspath(table): stamp(table) for table in sources.tables}
+    return (
+        tables
+        | {file.path: _stamp(file.path) for file in sources.files}
+        | dict.fromkeys(sources.problems)
+    )
+
+
+def stamps(settings: MediaSettings) -> Json:
+    return {"sources": digest_json(media_stamps(settings)), "model": model_stamps(settings.model)}
 
 
 def survey(settings: MediaSettings, memory: Memory) -> Survey:

@@ -1,10 +1,9 @@
-import base64
 import io
 
 import numpy as np
 from PIL import Image
 
-from tensorkiln.vision.contact_sheet import as_markdown, contact_sheet
+from tensorkiln.vision.contact_sheet import contact_sheet
 from tests.vision.helpers import grey_frames, write_video
 
 
@@ -14,8 +13,8 @@ def test_it_shows_images_and_clips_and_survives_a_bad_file(tmp_path):
     write_video(tmp_path / "b.mp4", grey_frames(2))
     items = [("a\n猫", "image", "a.png"), ("b", "video", "b.mp4"), ("c", "image", "gone.png")]
     items += [("thin", "image", "thin.png")]
-    markdown = as_markdown(contact_sheet([(*item[:2], tmp_path / item[2]) for item in items] * 9))
-    sheet = Image.open(io.BytesIO(base64.b64decode(markdown.partition("base64,")[2][:-1])))
+    png = contact_sheet([(*item[:2], tmp_path / item[2]) for item in items] * 9)
+    sheet = Image.open(io.BytesIO(png)).convert("RGB")
     assert sheet.size == (606, 504)
     centres = np.asarray(sheet)[78, [78, 228]]
     assert np.abs(centres - np.array([[255, 0, 0], [0, 0, 0]])).max() < 10

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from tensorkiln import Cache
-from tensorkiln.vision import block, files
+from tensorkiln.vision import block, decoding, files
 from tensorkiln.vision.demo import write_demo
 from tensorkiln.vision.encoder import MingImageEncoder
 from tensorkiln.vision.media import Media
@@ -92,6 +92,29 @@ def test_files_match_the_original_however_they_are_packed(embed, out, budget, de
         assert info["kind"] == ("image" if name in IMAGES else "video")
         assert [info["grid_thw"]] == EXPECTED[f"{name}/grid_thw"].tolist()
         assert info["tokens"] == len(cache.get(name))
+
+
+@pytest.fixture
+def three_lanes():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("three_lanes")
+def test_passes_side_by_side_match_the_original(embed, out, monkeypatch):
+    lanes, together = set(), threading.Barrier(3)
+
+    def meet(*_):
+        if threading.get_ident() not in lanes:
+            lanes.add(threading.get_ident())
+            together.wait(60)
+
+    before_each(monkeypatch, MingImageEncoder, "forward", meet)
+    embed("--patch-budget", 1, "--device", "cpu")
+    assert len(lanes) == 3
+    assert_matches_the_original(out)
 
 
 def test_the_models_default_video_size_matches_the_original(embed, media, out):
@@ -257,6 +280,8 @@ def test_the_check_catches_items_that_attend_to_each_other(embed, out, monkeypat
     def leak(_, workspace, *__):
         workspace.runs = [(1, len(workspace.qkv))]
 
+    monkeypatch.setattr(files, "pack", lambda pictures, _: (list(one) for one in [pictures]))
+
     before_each(monkeypatch, block.Block, "_attend", leak)
     assert "plain forward pass" in embed("--compute-dtype", dtype, exact=(), status=1).err
     assert not list(out.glob("*.safetensors"))
@@ -289,11 +314,11 @@ def test_decoding_runs_ahead_of_the_model_but_not_far(embed, tmp_path, monkeypat
         assert enough.wait(60)
         ahead.append(len(decoded) - len(ahead))
 
-    monkeypatch.setattr(files, "_MAX_DECODERS", 2)
+    monkeypatch.setattr(decoding, "_MAX_THREADS", 2)
     before_each(monkeypatch, Media, "decode", count)
     before_each(monkeypatch, MingImageEncoder, "forward", first_pass)
     embed("--patch-budget", 24, paths=[tmp_path / "many"])
-    assert max(ahead) <= 4
+    assert max(ahead) <= 2 + 4 * torch.get_num_threads()
     assert threading.main_thread() not in decoded[:60]
 
 
@@ -310,8 +335,9 @@ def test_cache_commands_repair_a_flipped_bit(embed, cli, out):
 
 
 def test_the_demo_runs_and_planning_needs_no_torch(embed, tmp_path, out):
-    entry = write_demo(tmp_path / "demo")
-    model, media = tmp_path / "demo" / entry["model"], tmp_path / "demo" / entry["media"][0]
+    write_demo(tmp_path)
+    model, media = tmp_path / "models/random-ming", tmp_path / "media/shapes"
+    shutil.move(tmp_path / "media/spinning.mp4", media)
     assert "Random weights" in (model / "README.md").read_text()
     script = (
         "import sys; from tensorkiln.cli.main import main; "
@@ -320,7 +346,7 @@ def test_the_demo_runs_and_planning_needs_no_torch(embed, tmp_path, out):
     flags = ["--model", model, "--media", media, "--out", out]
     command = [sys.executable, "-c", script, "embed-media", *flags]
     subprocess.run([*command, "--dry-run"], check=True)
-    assert embed(model=model, paths=[media], exact=()).json["encoded"] == 6
+    assert embed(model=model, paths=[media], exact=()).json["encoded"] == 5
     assert Cache(out).info("spinning.mp4")["frames_taken"] == 4
     subprocess.run(command, check=True)
 

@@ -63,11 +63,13 @@ def test_a_given_limit_wins_over_the_default_at_the_other_end():
 
 @given(st.lists(st.integers(1, 50)), st.integers(1, 100))
 def test_packing_keeps_every_picture_in_order_and_fills_the_budget(sizes, budget):
-    pictures = [Picture(item, torch.empty(size), (1, 1, size)) for item, size in enumerate(sizes)]
+    pictures = [
+        Picture("a", item, torch.empty(size), (1, 1, size)) for item, size in enumerate(sizes)
+    ]
     batches = list(pack(pictures, lambda: budget))
-    assert [picture.item for batch in batches for picture in batch] == list(range(len(sizes)))
-    totals = [np.sum([sizes[picture.item] for picture in batch]) for batch in batches]
+    assert [picture.step for batch in batches for picture in batch] == list(range(len(sizes)))
+    totals = [np.sum([sizes[picture.step] for picture in batch]) for batch in batches]
     for batch, total in zip(batches, totals, strict=True):
         assert total <= budget or len(batch) == 1
     for total, following in zip(totals, batches[1:], strict=False):
-        assert total + sizes[following[0].item] > budget
+        assert total + sizes[following[0].step] > budget

@@ -9,5 +9,13 @@ embeddings:
     out: caches/prompts
     shard_size: 8  # small, to show several partitions
 
+# Drop images or videos into media/. The model is tiny and random: its embeds mean nothing.
+media:
+  media:
+    model: models/random-ming
+    media: [media/]
+    out: caches/media
+    shard_size: 3
+
 compute:
   processes: auto  # one per GPU; 1 on a CPU

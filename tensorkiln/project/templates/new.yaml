@@ -11,6 +11,14 @@ embeddings:
     # shard_size: 500
     # max_removed: auto   # stop rather than drop more ids: a quarter, and at least 1,000
 
+# Image and video embedding caches. `tensorkiln embed-media --help` explains every key.
+# media:
+#   photos:
+#     model: models/ming   # a Ming-Omni checkpoint: a hub name or a folder
+#     media: [photos/]     # files, folders, globs or tables
+#     out: caches/photos
+#     max_pixels: 1048576
+
 compute:
   processes: auto  # one per GPU; 1 on a CPU
   # devices: [0, 1]
