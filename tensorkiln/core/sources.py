@@ -90,7 +90,8 @@ def _walk(
             continue
         if entry.is_dir():
             real = os.path.realpath(entry.path)
-            if real not in real_folders:  # a link back up would never end
+            # A link back up would never end, and a cache's index.json is no input.
+            if real not in real_folders and not os.path.isdir(f"{real}/.kiln"):
                 yield from _walk(entry.path, f"{below}{name}/", endings, (*real_folders, real))
         elif name.lower().endswith(endings) and _is_file(entry):
             yield f"{real_folders[-1]}/{name}", SourceFile(entry.path, below + name)

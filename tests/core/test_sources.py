@@ -85,3 +85,10 @@ def test_every_path_that_matches_nothing_is_named():
         "pipe: this is a",
     ):
         assert words in str(error.value)
+
+
+def test_a_cache_inside_a_folder_is_no_input(tmp_path):
+    (tmp_path / "cache/.kiln").mkdir(parents=True)
+    (tmp_path / "cache/index.json").touch()
+    (tmp_path / "a.json").touch()
+    assert [file.path.name for file in find_files([tmp_path], [".json"])] == ["a.json"]

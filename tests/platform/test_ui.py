@@ -1,0 +1,94 @@
+"""`tensorkiln ui` for real: its daemon, its web server, and a browser."""
+
+import json
+import shutil
+import socket
+import sys
+import urllib.request
+from contextlib import contextmanager
+
+import dagster as dg
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tensorkiln import Cache, KilnError
+from tests.platform.processes import PATIENCE_SECONDS, started, wait_for
+from tests.tiny import PROMPTS, assert_holds, write_prompts
+
+
+@contextmanager
+def serving(root, tmp_path, python=sys.executable):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["tensorkiln", "ui", "--project", root, "--port", port]
+    with started(command, tmp_path / "ui.log", python) as ui:
+        wait_for(lambda: "The UI is at" in ui.output or ui.process.poll() is not None, "the UI")
+        assert ui.process.poll() is None, ui.output
+        yield f"http://127.0.0.1:{port}"
+        ui.process.terminate()
+        assert ui.process.wait(120) == 0, ui.output
+        wait_for(lambda: not ui.members(), "Dagster to stop")
+
+
+def staleness(address):
+    query = '{ assetNodeOrError(assetKey: {path: ["train", "prompt_table"]}) '
+    query += "{ ... on AssetNode { staleStatus } } }"
+    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+    with urllib.request.urlopen(
+        urllib.request.Request(f"{address}/graphql", body, headers)
+    ) as reply:
+        return json.load(reply)["data"]["assetNodeOrError"]["staleStatus"]
+
+
+def published(project, id):
+    try:
+        return id in Cache(project.root / "cache")
+    except KilnError:
+        return False
+
+
+def idle(project):
+    return all(run.is_finished for run in project.instance.get_runs())
+
+
+def test_a_dropped_file_becomes_a_tensor_across_a_restart(project, train, tiny_model, tmp_path):
+    with serving(project.root, tmp_path):
+        wait_for(lambda: published(project, "fox") and idle(project), "the first version")
+    write_prompts(project.root / "prompts/b.jsonl", {"x": "a yak"})
+    with serving(project.root, tmp_path) as address:
+        wait_for(lambda: published(project, "x") and idle(project), "the dropped file")
+        assert staleness(address) == "FRESH"
+        runs = [(run.job_name, run.status) for run in reversed(project.instance.get_runs())]
+        assert runs == [
+            (job, dg.DagsterRunStatus.SUCCESS) for job in ["train_plan", "train_build"] * 2
+        ]
+        assert project.metadata("train", "cache")["encoded"] == 1
+
+        train(max_length=99)
+        wait_for(lambda: staleness(address) == "STALE", "the edited project file to show")
+    assert_holds(Cache(project.root / "cache"), tiny_model(), PROMPTS | {"x": "a yak"})
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="system program missing: chromium")
+def test_materialize_in_the_browser(project, train, tiny_model, tmp_path):
+    path = project.root / "tensorkiln.yaml"
+    path.write_text(path.read_text().replace("sensors:\n", "sensors:\n  running: false\n"))
+    assert project.execute("train_plan").success
+    with serving(project.root, tmp_path) as address, sync_playwright() as playwright:
+        only_local = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[only_local]
+        )
+        page = browser.new_page(viewport={"width": 1500, "height": 900})
+        patience = PATIENCE_SECONDS * 1000
+        page.set_default_timeout(patience / 4)
+        page.goto(f"{address}/locations/tensorkiln/asset-groups/train/lineage")
+        for asset in ("prompt_files", "encoder", "prompt_table", "shards", "cache"):
+            page.get_by_text(asset, exact=True).first.wait_for()
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_role("dialog").get_by_role("button", name="All", exact=True).click()
+        page.get_by_role("dialog").get_by_role("button", name="Launch").click()
+        [run] = wait_for(lambda: project.instance.get_runs()[:-1], "the run")
+        page.goto(f"{address}/runs/{run.run_id}")
+        expect(page.get_by_text("Success", exact=True).first).to_be_visible(timeout=patience)
+    assert_holds(Cache(project.root / "cache"), tiny_model(), PROMPTS)
