@@ -7,6 +7,7 @@ from typing import Any
 import dagster as dg
 
 from tensorkiln.jobs.media import media_workflow
+from tensorkiln.jobs.probes import probes_workflow
 from tensorkiln.jobs.prompts import prompts_workflow
 from tensorkiln.jobs.workflow import Workflow
 from tensorkiln.project.file import Project, load_project
@@ -16,6 +17,7 @@ from tensorkiln.sensors.sources import sources_sensor
 _WORKFLOWS: dict[str, Callable[[str, Any, Project], Workflow]] = {
     "embeddings": prompts_workflow,
     "media": media_workflow,
+    "probes": probes_workflow,
 }
 
 

@@ -7,14 +7,14 @@ from cyclopts import Parameter
 from pydantic import Field
 
 from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
-from tensorkiln.core.errors import some
 from tensorkiln.core.progress import log
 from tensorkiln.probes.checks import item_checks, require_good
 from tensorkiln.probes.manifest import REPORT_FOLDER
-from tensorkiln.probes.plan import Item, Plan, plan
+from tensorkiln.probes.plan import Plan, plan
 from tensorkiln.probes.publish import is_published, require_prompts
 from tensorkiln.probes.run import run
 from tensorkiln.probes.settings import Family, ProbeSettings
+from tensorkiln.probes.status import grouped
 
 
 class ProbeFlags(ProbeSettings):
@@ -48,7 +48,7 @@ def probe(
     total, built = len(outcome.plan.wanted), len(outcome.built)
     lines = [
         f"{settings.output_root}: {total:,} items, {built:,} built, {total - built:,} reused.",
-        *_grouped([item for item in outcome.plan.items if item.state == "waiting"]),
+        *grouped([item for item in outcome.plan.items if item.state == "waiting"]),
         f"Report: {result['report']}",
     ]
     show(result, "\n".join(lines), as_json=json)
@@ -60,7 +60,7 @@ def _show_plan(planned: Plan, *, as_json: bool) -> None:
     to_build = [item.name for item in planned.items if item.needs_build]
     result = _summary(planned) | {"to_build": to_build, "up_to_date": is_published(planned)}
     headline = f"Would build {len(to_build):,} of {len(planned.wanted):,} items."
-    show(result, "\n".join([headline, *_grouped(planned.items)]), as_json=as_json)
+    show(result, "\n".join([headline, *grouped(planned.items)]), as_json=as_json)
 
 
 def _summary(planned: Plan) -> dict[str, object]:
@@ -73,12 +73,3 @@ def _summary(planned: Plan) -> dict[str, object]:
             for i in planned.items
         ],
     }
-
-
-def _grouped(items: list[Item]) -> list[str]:
-    groups: dict[str, dict[int, None]] = {}
-    for item in items:
-        label = item.state if item.state == "waiting" else f"{item.family} {item.state}"
-        label += f" ({item.reason})" if item.reason else ""
-        groups.setdefault(label, {})[item.prompt_id] = None
-    return [f"  {label}: prompt {some(ids, most=10)}" for label, ids in groups.items()]

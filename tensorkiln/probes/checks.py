@@ -34,13 +34,17 @@ class BadItemsError(CheckError):
 
     def __init__(self, checks: Sequence[Check]) -> None:
         self.checks = list(checks)
+        KilnError.__init__(self, describe_bad(checks))
         failed = [check for check in checks if check.blocking and not check.passed]
-        count = len({name for check in failed for name in check.offenders})
-        lines = [f"  {line}" for check in failed for line in check.detail.split("\n")]
-        headline = f"Nothing was published; good items are kept for the next run. {count:,} bad:"
-        KilnError.__init__(self, "\n".join([headline, *lines]))
         if not {check.name for check in failed} & {"snapshots_steady", "items_equal_snapshots"}:
             self.exit_status = 2  # the input is at fault, so a retry cannot help
+
+
+def describe_bad(checks: Sequence[Check]) -> str:
+    failed = [check for check in checks if check.blocking and not check.passed]
+    count = len({name for check in failed for name in check.offenders})
+    headline = f"{count:,} bad item(s). Nothing was published; good ones are kept for the next run."
+    return "\n  ".join([headline, *(line for c in failed for line in c.detail.split("\n"))])
 
 
 def require_good(checks: Sequence[Check]) -> None:

@@ -1,7 +1,7 @@
 """Plan: compare the snapshots with what is stored. Reads only, and imports no torch."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +46,10 @@ class Item:
         return f"{self.family}/prompt_{self.prompt_id:04d}"
 
     @property
+    def is_good(self) -> bool:
+        return self.state in ("fresh", "built")
+
+    @property
     def needs_build(self) -> bool:
         return self.state in ("missing", "stale", "refused")
 
@@ -69,7 +73,8 @@ class Plan:
         self.digests.seen[os.path.abspath(path)] = entry
 
 
-def plan(settings: ProbeSettings) -> Plan:
+def plan(settings: ProbeSettings, only: Container[int] | None = None) -> Plan:
+    """Prompts outside `only` wait, so that several runs can keep to one set of prompts."""
     root = settings.output_root
     result = Plan(settings, _own_manifest(root), Digests(read_note(root / _DIGESTS)))
     families = settings.every_family()
@@ -87,6 +92,8 @@ def plan(settings: ProbeSettings) -> Plan:
             lacking = [other for other in found if prompt_id not in found[other]]
             if lacking and settings.max_prompts == "all":
                 item.state, item.reason = "waiting", f"no snapshot yet from {', '.join(lacking)}"
+            elif only is not None and prompt_id not in only and settings.max_prompts == "all":
+                item.state, item.reason = "waiting", "arrived after the plan was made"
             elif not item.sources:
                 item.state = "absent"
                 item.reason = f"no snapshot among {family.root / PATTERNS[family.layout]}"
@@ -97,7 +104,7 @@ def plan(settings: ProbeSettings) -> Plan:
 
 
 @contextmanager
-def writing(settings: ProbeSettings) -> Iterator[Plan]:
+def writing(settings: ProbeSettings, only: Container[int] | None = None) -> Iterator[Plan]:
     """Become the dataset's only writer, and plan."""
     root = settings.output_root
     # Refuse a foreign folder or a mistyped root before anything is created.
@@ -107,12 +114,12 @@ def writing(settings: ProbeSettings) -> Iterator[Plan]:
         find_snapshots(family)
     with holding(root / PRIVATE / "lock"):
         remove_temporaries(root / PRIVATE)
-        current = plan(settings)
+        current = plan(settings, only)
         try:
             yield current
         finally:
             with suppress(OSError):  # only a cache, and a full disk has its own error on the way
-                seen = current.digests.seen.items()
+                seen = (read_note(root / _DIGESTS) | current.digests.seen).items()
                 write_note(root, root / _DIGESTS, {p: e for p, e in seen if os.path.exists(p)})
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.probes.settings import Family, Layout
+from tensorkiln.probes.settings import Family, Layout, ProbeSettings
 
 PATTERNS: dict[Layout, str] = {
     "self_forcing": "runs/prompt_*.pt",
@@ -31,3 +31,15 @@ def find_snapshots(family: Family) -> dict[int, list[Path]]:
         if number and path.is_file():
             found[int(number[1])].append(path)
     return dict(found)
+
+
+def wanted_snapshots(settings: ProbeSettings, name: str) -> list[Path]:
+    """A family's files that belong in the dataset. A recorder that runs ahead adds none."""
+    found = {other: find_snapshots(family) for other, family in settings.every_family().items()}
+    if settings.max_prompts == "all":
+        prompt_ids = set(found[name]).intersection(*found.values())
+        if not prompt_ids:
+            raise InputError("No prompt has a snapshot in every family yet.")
+    else:
+        prompt_ids = {prompt_id for prompt_id in found[name] if prompt_id < settings.max_prompts}
+    return [path for prompt_id in sorted(prompt_ids) for path in found[name][prompt_id]]

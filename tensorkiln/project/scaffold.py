@@ -25,7 +25,9 @@ def create_project(folder: Path, *, demo: bool) -> None:
 
 
 def _write_demo_inputs(folder: Path) -> None:
+    from tensorkiln.probes.demo import write_demo_snapshots
     from tensorkiln.vision.demo import write_demo
 
     write_demo(folder)
+    write_demo_snapshots(folder / "synthetic_snapshots")
     (folder / "prompts/demo.jsonl").write_bytes((_TEMPLATES / "prompts.jsonl").read_bytes())

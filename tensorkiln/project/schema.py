@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from tensorkiln.core.settings import Settings
+from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.vision.settings import MediaSettings
 
@@ -54,6 +55,7 @@ class ProjectFile(Settings):
     format: Literal[1] = 1
     embeddings: dict[Name, EmbeddingsEntry] = Field(default={})
     media: dict[Name, MediaEntry] = Field(default={})
+    probes: dict[Name, ProbeSettings] = Field(default={})
     compute: Compute = Compute()
     sensors: Sensors = Sensors()
 
@@ -62,4 +64,5 @@ class ProjectFile(Settings):
 SECTIONS = {
     "embeddings": "out",
     "media": "out",
+    "probes": "output_root",
 }

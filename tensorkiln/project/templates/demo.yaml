@@ -17,5 +17,13 @@ media:
     out: caches/media
     shard_size: 3
 
+# These snapshots are synthetic: random walks, not the hidden states of any model.
+probes:
+  probes:
+    self_root: synthetic_snapshots/self
+    causal_root: synthetic_snapshots/causal
+    hy_root: synthetic_snapshots/hy
+    output_root: synthetic_probes
+
 compute:
   processes: auto  # one per GPU; 1 on a CPU

@@ -19,6 +19,15 @@ embeddings:
 #     out: caches/photos
 #     max_pixels: 1048576
 
+# Probe datasets, from any of the three roots. `tensorkiln probe --help` explains every key.
+# probes:
+#   probes:
+#     self_root: snapshots/self
+#     causal_root: snapshots/causal
+#     hy_root: snapshots/hy
+#     output_root: probes
+#     max_prompts: all  # the prompts that every family has
+
 compute:
   processes: auto  # one per GPU; 1 on a CPU
   # devices: [0, 1]

@@ -1,0 +1,87 @@
+"""A `probes:` entry: its jobs, and the order in which they run."""
+
+from collections.abc import Collection
+
+import dagster as dg
+
+from tensorkiln.assets.cache_steps import PLANNED_TAG
+from tensorkiln.assets.probe_metadata import manifest_version
+from tensorkiln.assets.probe_steps import ProbeSteps, partition_key
+from tensorkiln.assets.probes import probe_assets
+from tensorkiln.assets.sources import observed
+from tensorkiln.jobs.workflow import Run, Workflow, asset_job, keys_between, range_tags
+from tensorkiln.probes.checks import ITEM_CHECKS
+from tensorkiln.probes.plan import plan
+from tensorkiln.probes.publish import is_published
+from tensorkiln.probes.report import report_is_fresh
+from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.probes.status import probe_status
+from tensorkiln.project.file import Project
+
+_PLANNED = {PLANNED_TAG: "true"}
+
+
+def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workflow:
+    steps, families = ProbeSteps(name, entry), list(entry.every_family())
+    table, items, manifest, report = map(
+        steps.key, ("snapshot_table", "items", "manifest", "report")
+    )
+    publishing = Run(f"{name}_publish", _PLANNED)
+
+    def building(instance: dg.DagsterInstance, family: str, prompts: Collection[str]) -> Run:
+        """One run over all of `prompts`. Fresh items between them are not built again."""
+        keys = [key for key in steps.prompt_keys(instance) if key in prompts]
+        ends = str(partition_key(family, keys[0])), str(partition_key(family, keys[-1]))
+        return Run(f"{name}_items", _PLANNED | range_tags(*ends))
+
+    def remaining(instance: dg.DagsterInstance) -> list[Run]:
+        current = plan(entry, set(map(int, steps.prompt_keys(instance))))
+        behind = steps.behind(instance, current)
+        if not behind and _shows_failed_check(instance, items):
+            behind = current.wanted[:1]  # the bad item has left; any run renews the results
+        runs = [
+            building(instance, family, prompts)
+            for family in families
+            if (prompts := {str(item.prompt_id) for item in behind if item.family == family})
+        ]
+        shown = all(_shows(instance, key, manifest_version(current)) for key in (manifest, report))
+        done = not runs and shown and is_published(current) and report_is_fresh(current)
+        return [] if done else [*runs, publishing]
+
+    def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
+        keys = sorted(steps.prompt_keys(instance), key=int)
+        prompts = set(keys_between(name, keys, first, last))
+        others = [item for item in plan(entry).wanted if str(item.prompt_id) not in prompts]
+        runs = [building(instance, family, prompts) for family in families]
+        return [*runs, publishing] if all(item.is_good for item in others) else runs
+
+    planning = [*(source.key for source in steps.sources), table]
+    return Workflow(
+        name=name,
+        sources=steps.sources,
+        assets=[observed(name, steps.sources), *probe_assets(steps)],
+        jobs=[
+            asset_job(name, "plan", planning, "Look at the snapshots, and add their partitions."),
+            asset_job(name, "items", [items], "Build a range of items, and publish nothing."),
+            asset_job(name, "publish", [manifest, report], "Build what is missing, then publish."),
+        ],
+        plan=Run(f"{name}_plan"),
+        remaining=remaining,
+        chosen=chosen,
+        status=lambda: probe_status(name, entry),
+    )
+
+
+def _shows(instance: dg.DagsterInstance, asset: dg.AssetKey, version: str) -> bool:
+    event = instance.get_latest_materialization_event(asset)
+    shown = event.asset_materialization if event else None
+    checked = not _shows_failed_check(instance, asset, ["every_item_good", "widths_agree"])
+    return shown is not None and shown.metadata["version"].value == version and checked
+
+
+def _shows_failed_check(
+    instance: dg.DagsterInstance, asset: dg.AssetKey, names: Collection[str] = ITEM_CHECKS
+) -> bool:
+    keys = [dg.AssetCheckKey(asset, name) for name in names]
+    records = map(instance.get_latest_asset_check_evaluation_record, keys)
+    return any(one and one.evaluation and not one.evaluation.passed for one in records)

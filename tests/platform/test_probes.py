@@ -1,0 +1,130 @@
+import base64
+import subprocess
+import sys
+
+import dagster as dg
+import pytest
+import torch
+
+from tensorkiln import ProbeDataset
+from tensorkiln.probes import demo
+
+FAMILIES = ["self_forcing", "hy_worldplay"]
+ENTRY = {"self_root": "self", "hy_root": "hy", "output_root": "out"}
+
+
+@pytest.fixture
+def record(project):
+    """Writes a project with the dataset `probes`, and gives a function that records prompts."""
+    project.configure(probes={"probes": ENTRY})
+
+    def write(*prompt_ids):
+        for prompt_id in prompt_ids:
+            demo.write_hy_worldplay(project.root / "hy", prompt_id, 2)
+        return [demo.write_self_forcing(project.root / "self", one, 2) for one in prompt_ids]
+
+    return write
+
+
+def backfill(project, *arguments, status=0):
+    runs = project.run("backfill", *arguments, status=status).json["pipelines"]["probes"]["runs"]
+    return [project.instance.get_run_by_id(run).job_name.removeprefix("probes_") for run in runs]
+
+
+def shown(project):
+    key = dg.AssetKey(["probes", "items"])
+    partitions = project.definitions.resolve_assets_def(key).partitions_def
+    keys = partitions.get_partition_keys(dynamic_partitions_store=project.instance)
+    statuses = project.instance.get_status_by_partition(key, keys, partitions)
+    return {str(one): getattr(statuses[one], "value", None) for one in keys}
+
+
+def test_a_backfill_is_one_run_a_family_and_shows_the_report(project, record):
+    record(0, 1, 2)
+    demo.write_self_forcing(project.root / "self", 3, 2)
+    assert project.status("probes")["state"] == "missing"
+    assert backfill(project) == ["plan", "items", "items", "publish"]
+    assert shown(project) == {f"{f}|{n}": "MATERIALIZED" for f in FAMILIES for n in range(3)}
+    assert ProbeDataset(project.root / "out").prompt_ids == [0, 1, 2]
+    item = project.metadata("probes", "items", partition="self_forcing|1")
+    assert (item["prompt"], item["shape"]) == ("synthetic prompt 1", "4 x 4 x 231 x 2")
+    png = (project.root / "out/report/features.png").read_bytes()
+    assert base64.b64encode(png).decode() in project.metadata("probes", "report")["plots"]
+    assert project.check("probes", "manifest", "prompts_agree").passed
+
+    status = project.status("probes")
+    assert status["state"] == "fresh"
+    assert status["reasons"] == ["waiting (no snapshot yet from hy_worldplay): prompt 3"]
+    code = (
+        "import sys; sys.modules.update(torch=None, matplotlib=None)\n"
+        "from tensorkiln.cli.main import run; run()"
+    )
+    command = [sys.executable, "-c", code, "backfill", "--project", project.root]
+    assert b"probes_items" not in subprocess.run(command, check=True, capture_output=True).stderr
+
+
+def test_a_bad_snapshot_fails_its_partition_and_check_until_it_is_removed(project, record):
+    bad = record(0, 1, 2)[1]
+    saved = torch.load(bad)
+    saved["records"]["block_14_hidden"]["1:2"][0, 0] = torch.nan
+    torch.save(saved, bad)
+    assert [success for _, success in project.settle("probes")] == [True, False, True, False]
+    assert [key for key, one in shown(project).items() if one != "MATERIALIZED"] == [
+        "self_forcing|1"
+    ]
+    check = project.check("probes", "items", "values_finite")  # a good family ran after it
+    assert not check.passed
+    assert "layer 14, chunk 1, step 2" in check.description
+    assert not project.check("probes", "manifest", "every_item_good").passed
+    assert not (project.root / "out/manifest.json").exists()
+    status = project.status("probes")
+    assert status["state"] == "blocked"
+    assert any("a NaN at layer 14" in reason for reason in status["reasons"])
+
+    bad.unlink()
+    assert all(success for _, success in project.settle("probes"))
+    assert project.check("probes", "items", "values_finite").passed
+    assert ProbeDataset(project.root / "out").prompt_ids == [0, 2]
+
+
+def test_the_sensor_waits_for_whole_prompts_and_keeps_to_its_plan(project, record):
+    (project.root / "hy").mkdir()
+    demo.write_self_forcing(project.root / "self", 0, 2)
+    assert "No prompt has a snapshot in every family" in project.tick("probes").skip_message
+    record(0)
+    [planning] = project.tick("probes").run_requests
+    assert project.execute(planning.job_name, planning.tags).success
+
+    [half_written] = record(1)
+    half_written.write_bytes(b"PK")
+    for _ in range(3):
+        [request] = project.tick("probes").run_requests
+        assert project.execute(request.job_name, request.tags).success
+    assert ProbeDataset(project.root / "out").prompt_ids == [0]
+
+    record(1)
+    first = (project.root / "out/self_forcing/prompt_0000.pt").stat()
+    assert len(project.settle("probes")) == 4
+    assert ProbeDataset(project.root / "out").prompt_ids == [0, 1]
+    assert (project.root / "out/self_forcing/prompt_0000.pt").stat().st_ino == first.st_ino
+    demo.write_self_forcing(project.root / "self", 2, 2)
+    assert project.settle("probes") == []
+
+
+def test_the_commands_work_is_found_and_a_fourth_family_needs_no_code(project, record, cli):
+    record(0, 1)
+    root = project.root
+    cli("probe", "--self-root", root / "self", "--output-root", root / "out", "--max-prompts", 2)
+    before = (root / "out/self_forcing/prompt_0001.pt").stat().st_ino
+    fourth = {"root": "hy", "layout": "hy_worldplay", "layers": [53, 40, 26, 13], "variant": "x"}
+    entry = {"self_root": "self", "output_root": "out", "families": {"mine": fourth}}
+    project.configure(probes={"probes": entry})
+    assert project.status("probes")["reasons"] == ["mine missing (not built yet): prompt 0, 1"]
+
+    assert backfill(project, "--partitions", "1") == ["plan", "items", "items"]
+    assert [key for key, one in shown(project).items() if one] == ["self_forcing|1", "mine|1"]
+    assert project.execute("probes_publish").success  # by hand, it builds the rest
+    assert set(shown(project).values()) == {"MATERIALIZED"}
+    assert ProbeDataset(root / "out").families == ["self_forcing", "mine"]
+    assert (root / "out/self_forcing/prompt_0001.pt").stat().st_ino == before
+    assert project.status("probes")["state"] == "fresh"
