@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -12,14 +14,37 @@ import dagster as dg
 from pydantic import Field
 
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.progress import log
 from tensorkiln.project.schema import Compute
 from tensorkiln.resources.lease import RunLease
+from tensorkiln.resources.messages import MessageFile
+from tensorkiln.store.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
+from tensorkiln.store.plan import pending_units
 from tensorkiln.store.settings import CacheSettings
-from tensorkiln.worker import Order, failure_of, write_order
+from tensorkiln.store.update import required_plan
+from tensorkiln.worker import Order, failure_of, read_notes, write_order
 
-KEY = "tensorkiln_torchrun"
-_STOP_SECONDS = 40  # torchrun itself gives its ranks 30
+KEY = "tensorkiln_launcher"
+STOP_SECONDS = 40  # torchrun itself gives its ranks 30
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One build, wherever it runs."""
+
+    name: str
+    folder: Path
+    """Has the order, and gets the ranks' notes."""
+    on_cpu: bool
+    variables: Mapping[str, str]
+    """What the ranks need in their environment."""
+    missing: Callable[[], set[int]]
+
+    @property
+    def output(self) -> Path:
+        """torchrun's own report of a failure is a traceback that says little, so it goes here."""
+        return self.folder / "output"
 
 
 class Torchrun(dg.ConfigurableResource["Torchrun"]):
@@ -48,23 +73,42 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         units: list[int],
     ) -> None:
         """Return when the units are built; else raise the error of the rank that failed."""
-        python = self.python or sys.executable
-        if not shutil.which(python):
-            raise InputError(f"compute.python: {python} is not a program. Check the path.")
-        folder = Path(tempfile.mkdtemp(dir=lease.scratch))
+        if self.python and not shutil.which(self.python):
+            raise InputError(f"compute.python: {self.python} is not a program. Check the path.")
+        folder, cache = Path(tempfile.mkdtemp(dir=lease.scratch)), Folder(settings.out)
         chosen = settings.model_dump(mode="json", exclude_unset=True)
         write_order(folder, Order(pipeline.name, chosen, units, str(lease.lock)))
-        processes = self.processes or (self._gpus() if settings.device != "cpu" else 0) or 1
-        command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += [f"--max-restarts={self.restarts}", "-m", "tensorkiln.worker", str(folder)]
+
+        def missing() -> set[int]:
+            return set(pending_units(cache, required_plan(cache))).intersection(units)
+
         injector = dg.PipesFileContextInjector(str(folder / "context"))
-        reader = dg.PipesFileMessageReader(str(folder / "messages"))
-        with dg.open_pipes_session(context, injector, reader) as session:
-            environment = self._environment(processes) | dict(session.get_bootstrap_env_vars())
-            status = _run(command, environment, folder)
-        if status:
-            raise failure_of(folder, status, (folder / "output").read_text(errors="replace"))
+        with dg.open_pipes_session(context, injector, MessageFile(folder / "messages")) as session:
+            variables = session.get_bootstrap_env_vars()
+            name = context.run.run_id[:8]
+            launch = Launch(name, folder, settings.device == "cpu", variables, missing)
+            ending = self._launch(launch)
+        # The files decide: a launch can end well without the work, or badly after it.
+        if missing():
+            output = launch.output.read_text(errors="replace") if launch.output.exists() else ""
+            raise failure_of(folder, ending, output)
+        for note in read_notes(folder, "failed"):
+            log.warning("The others took over from rank %s: %s", note["rank"], note["message"])
+
+    def _launch(self, launch: Launch) -> str:
+        """Run the ranks, and say how that ended. An interruption stops them."""
+        processes = self.processes or (0 if launch.on_cpu else self._gpus()) or 1
+        environment = self._environment(processes) | dict(launch.variables)
+        status = _run(self._command(launch, processes), environment, launch)
+        return f"torchrun ended with status {status}."
+
+    def _command(self, launch: Launch, processes: int) -> list[str]:
+        return [
+            *(self.python or sys.executable, "-m", "torch.distributed.run"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+            *(f"--nproc-per-node={processes}", f"--max-restarts={self.restarts}"),
+            *("-m", "tensorkiln.worker", str(launch.folder)),
+        ]
 
     def _gpus(self) -> int:
         if self.devices:
@@ -86,17 +130,16 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         return environment
 
 
-def _run(command: list[str], environment: dict[str, str], folder: Path) -> int:
-    """torchrun's own report of a failure is a traceback that says little, so it goes to a file."""
-    with (folder / "output").open("wb") as output:
+def _run(command: list[str], environment: dict[str, str], launch: Launch) -> int:
+    with launch.output.open("wb") as output:
         process = subprocess.Popen(
-            command, env=environment, cwd=folder, stdout=output, stderr=output
+            command, env=environment, cwd=launch.folder, stdout=output, stderr=output
         )
         try:
             return process.wait()
         finally:
             process.terminate()
             try:
-                process.wait(_STOP_SECONDS)
+                process.wait(STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()

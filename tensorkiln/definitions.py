@@ -11,7 +11,7 @@ from tensorkiln.jobs.probes import probes_workflow
 from tensorkiln.jobs.prompts import prompts_workflow
 from tensorkiln.jobs.workflow import Workflow
 from tensorkiln.project.file import Project, load_project
-from tensorkiln.resources import lease, torchrun
+from tensorkiln.resources import lease, slurm, torchrun
 from tensorkiln.sensors.sources import sources_sensor
 
 _WORKFLOWS: dict[str, Callable[[str, Any, Project], Workflow]] = {
@@ -35,9 +35,11 @@ def workflows_of(project: Project) -> list[Workflow]:
 
 
 def definitions_of(project: Project, workflows: list[Workflow]) -> dg.Definitions:
+    compute = project.settings.compute
+    launcher = slurm.Slurm if compute.launcher == "slurm" else torchrun.Torchrun
     shared = {
         lease.KEY: lease.RunLease(folder=str(lease.folder_of(project))),
-        torchrun.KEY: torchrun.Torchrun.of(project.settings.compute),
+        torchrun.KEY: launcher.of(compute),
     }
     return dg.Definitions.merge(
         dg.Definitions(resources=shared),

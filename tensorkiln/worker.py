@@ -8,10 +8,11 @@ import fcntl
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,9 +20,9 @@ from typing import Any
 
 from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
-from tensorkiln.core.progress import forwarding_log
+from tensorkiln.core.progress import forwarding_log, log
 from tensorkiln.core.quiet import quieten_libraries
-from tensorkiln.core.ranks import exit_with_launcher, rank
+from tensorkiln.core.ranks import exit_with_launcher, number_across_nodes, rank, world_size
 
 _OUTPUT_TAIL_CHARACTERS = 3000
 
@@ -39,25 +40,33 @@ def write_order(folder: Path, order: Order) -> None:
     (folder / "order.json").write_text(json.dumps(asdict(order)))
 
 
-def failure_of(folder: Path, status: int, output: str) -> KilnError:
+def read_notes(folder: Path, state: str) -> list[dict[str, Any]]:
+    notes = (json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json")))
+    return [note for note in notes if note["state"] == state]
+
+
+def remove_notes(folder: Path) -> None:
+    for path in folder.glob("rank-*.json"):
+        path.unlink()
+
+
+def failure_of(folder: Path, ending: str, output: str) -> KilnError:
     """The error of the rank that failed by itself. torchrun stopped the others."""
-    notes = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
-    for note in (note for note in notes if note["state"] == "failed"):
+    for note in read_notes(folder, "failed"):
         headline = f"Rank {note['rank']}: {note['message']}"
         if note["checks"]:
             return CheckError(headline.splitlines()[0], [Check(**one) for one in note["checks"]])
         return InputError(headline) if note["bad_input"] else KilnError(headline)
-    if killed := [str(note["rank"]) for note in notes if note["state"] == "running"]:
-        headline = f"Rank {', '.join(killed)} was killed, which is most often a lack of memory."
-    else:
-        headline = f"The launcher ended with status {status}."
+    headline = ending
+    if killed := [str(note["rank"]) for note in read_notes(folder, "running")]:
+        headline = f"Rank {', '.join(killed)} was killed, most often for lack of memory. {ending}"
     tail = output[-_OUTPUT_TAIL_CHARACTERS:].strip()
     return KilnError(f"{headline} Finished shards are kept: run again to build the rest.\n{tail}")
 
 
 def main(folder: Path) -> int:
     def note(state: str, **facts: object) -> None:
-        temporary = folder / f"note-{rank()}"
+        temporary = folder / f"note-{rank()}-{state}"
         temporary.write_text(json.dumps({"rank": rank(), "state": state, **facts}))
         temporary.replace(folder / f"rank-{rank()}.json")
 
@@ -65,9 +74,10 @@ def main(folder: Path) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     quieten_libraries()
     order = Order(**json.loads((folder / "order.json").read_text()))
-    threading.Thread(target=_exit_with_run, args=[order.lease], daemon=True).start()
+    number_across_nodes()
     try:
         note("running")
+        threading.Thread(target=_exit_with_run, args=[order.lease, note], daemon=True).start()
         with _logging_to_run(), explained_os_errors():
             _build(order)
     except KeyboardInterrupt:
@@ -96,13 +106,21 @@ def _build(order: Order) -> None:
         (MEDIA, MediaSettings) if order.pipeline == MEDIA.name else (PROMPTS, EmbedSettings)
     )
     settings = settings_type.model_validate(order.settings)
+    log.info("Building %d shard(s) on %d rank(s)", len(order.units), world_size())
     build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)
 
 
-def _exit_with_run(lease: str) -> None:
+def _exit_with_run(lease: str, note: Callable[..., None]) -> None:
     """The lock comes free only when the run's process is gone. Status 0 asks for no restart."""
-    with suppress(FileNotFoundError), open(lease, "rb") as file:
+    with suppress(OSError), open(lease, "rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
+    # Only a run that lives reads this, and then its lock has not reached this node.
+    message = (
+        f"{socket.gethostname()} does not see the run's lock on {lease}. Mount the file system "
+        "with flock across nodes: NFS without nolock or local_lock, Lustre with flock."
+    )
+    with suppress(OSError):
+        note("failed", message=message, checks=[], bad_input=True)
     os._exit(0)
 
 

@@ -31,6 +31,14 @@ def launch_id(work: object) -> str | None:
     return digest_json([work, *map(os.environ.get, names)]) if _launched() else None
 
 
+def number_across_nodes() -> None:
+    """Where each node has a torchrun of its own, number their ranks as those of one launch."""
+    if place := os.environ.pop("TENSORKILN_NODE", None):
+        node, nodes = map(int, place.split("/"))
+        os.environ["RANK"] = str(node * local_world_size() + local_rank())
+        os.environ["WORLD_SIZE"] = str(nodes * local_world_size())
+
+
 def exit_with_launcher() -> None:
     """torchrun cannot stop its ranks when it is killed, so each watches for that itself."""
     parent = os.getppid()

@@ -1,9 +1,17 @@
 """What `tensorkiln.yaml` may hold."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from tensorkiln.core.settings import Settings
 from tensorkiln.probes.settings import ProbeSettings
@@ -30,6 +38,8 @@ class MediaEntry(Mirroring, MediaSettings):
 
 
 class Compute(Settings):
+    launcher: Literal["local", "slurm"] = "local"
+    """Where encoders run: on this machine, or in a Slurm job."""
     processes: PositiveInt | Literal["auto"] = "auto"
     """Processes on a node. Auto: one per GPU, and 1 on a CPU."""
     devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
@@ -40,6 +50,39 @@ class Compute(Settings):
     """Another interpreter, with tensorkiln installed, to run the encoder in."""
     pool: Name = "tensorkiln_gpu"
     """The Dagster concurrency pool of the steps that run an encoder."""
+    nodes: PositiveInt = 1
+    """Slurm: how many nodes to ask for."""
+    gpus_per_node: NonNegativeInt = 0
+    """Slurm: the GPUs to ask for on each."""
+    partition: str | None = None
+    """Slurm: the partition. Default: the cluster's."""
+    time: str | None = None
+    """Slurm: a job's time limit, in quotes, since YAML reads 12:00:00 as the number 43200."""
+    sbatch_flags: list[str] = Field(default=[])
+    """Slurm: more flags, such as --account=lab or --mem=200G."""
+
+    @field_validator("time")
+    @classmethod
+    def _as_slurm_takes_it(cls, time: str | None) -> str | None:
+        if time is not None and not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+            raise ValueError('give minutes, or a time such as "4:00:00" or "2-00:00:00"')
+        return time
+
+    @field_validator("sbatch_flags")
+    @classmethod
+    def _one_flag_each(cls, flags: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"--[\w-]+(=.*)?", flag) for flag in flags):
+            raise ValueError("give each flag as one item in its long form, such as --account=lab")
+        return flags
+
+    @model_validator(mode="after")
+    def _keys_fit_the_launcher(self) -> Self:
+        slurm_keys = {"nodes", "gpus_per_node", "partition", "time", "sbatch_flags"}
+        if self.launcher == "local" and (stray := sorted(slurm_keys & self.model_fields_set)):
+            raise ValueError(f"only `launcher: slurm` takes {', '.join(stray)}")
+        if self.launcher == "slurm" and self.devices:
+            raise ValueError("Slurm chooses the devices. Give gpus_per_node instead")
+        return self
 
 
 class Sensors(Settings):

@@ -1,0 +1,59 @@
+"""Reading Pipes messages from a file whose writer may be on another node, and may start again."""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+from dagster_pipes import PipesDefaultMessageWriter, PipesParams
+
+_POLL_SECONDS = 0.5
+
+
+class MessageFile(dg.PipesMessageReader):
+    """Dagster's own file reader stops at half a line, and takes the first `closed` for the last."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._bytes_read = 0
+
+    @contextmanager
+    def read_messages(self, handler: dg.PipesMessageHandler) -> Iterator[PipesParams]:
+        ended = threading.Event()
+
+        def follow() -> None:
+            closing, last = None, False
+            while not last:
+                last = ended.wait(_POLL_SECONDS)
+                for message in self._new_messages():
+                    if message["method"] == "closed":
+                        closing = message
+                    else:
+                        handler.handle_message(message)
+            if closing:
+                handler.handle_message(closing)
+
+        self._path.touch()
+        reader = threading.Thread(target=follow, daemon=True)
+        reader.start()
+        try:
+            yield {PipesDefaultMessageWriter.FILE_PATH_KEY: str(self._path)}
+        finally:
+            ended.set()
+            reader.join()
+
+    def no_messages_debug_text(self) -> str:
+        return f"Nothing was written to {self._path}."
+
+    def _new_messages(self) -> Iterator[Any]:
+        # NFS promises another node's writes only to a file that is opened afresh.
+        with self._path.open("rb") as file:
+            file.seek(self._bytes_read)
+            lines = [line for line in file if line.endswith(b"\n")]
+        for line in lines:
+            self._bytes_read += len(line)
+            with suppress(ValueError):  # its writer was killed in the middle of it
+                yield json.loads(line)
