@@ -127,6 +127,8 @@ def _stored_shards(folder: Folder, plan: Plan) -> dict[int, Metadata]:
 
 
 def _histogram(lengths: np.ndarray[Any, Any]) -> dg.TableMetadataValue:
+    if not len(lengths):  # every input was refused
+        return reporting.table([])
     shortest = int(lengths.min())
     step = (int(lengths.max()) - shortest) // _HISTOGRAM_BARS + 1
     counts = np.bincount((lengths - shortest) // step)

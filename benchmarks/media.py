@@ -22,7 +22,9 @@ from transformers import Qwen2VLImageProcessorPil, Qwen3VLVisionConfig, Qwen3VLV
 from benchmarks.machine import describe, matmul_rates
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
-from tensorkiln.store.update import update
+from tensorkiln.store.folder import Folder
+from tensorkiln.store.plan import receipts
+from tensorkiln.store.update import required_plan, update
 from tensorkiln.vision.checkpoint import SINGLE_FILE, Architecture
 from tensorkiln.vision.demo import draw_polygon, write_random_checkpoint
 from tensorkiln.vision.pipeline import MEDIA
@@ -94,7 +96,7 @@ def measure(options, folder):
     device, shape = options.device, Architecture(depth=options.depth)
     model, media = make_inputs(folder, shape, device, options.images)
     files = sorted(media.iterdir())
-    rates = {"tensorkiln": [], "plain float32": [], "plain bfloat16": []}
+    rates = {"tensorkiln": [], "  encoding only": [], "plain float32": [], "plain bfloat16": []}
     peak = max(matmul_rates(device).values())
 
     loop = PlainLoop(model, shape, device, torch.float32)
@@ -106,6 +108,10 @@ def measure(options, folder):
             settings = MediaSettings(model=str(model), media=[media], out=out, device=device)
             result = update(MEDIA, settings)
             rates["tensorkiln"].append(result["tokens"] / result["encode_seconds"])
+            # Less the check and the write. The first shard is always checked; later ones seldom.
+            cache_folder = Folder(Path(out))
+            done = receipts(cache_folder, required_plan(cache_folder))
+            rates["  encoding only"].append(result["tokens"] / sum(one.seconds for one in done))
             cache = Cache(out)
             error = max(token_error(cache.get(id), embeds) for id, embeds in reference.items())
         peak = max(peak, *matmul_rates(device).values())
@@ -137,12 +143,12 @@ def main():
     parser.add_argument("--device", choices=list(SIZES), default="cpu")
     parser.add_argument("--folder", type=Path, help="keeps the 1.9 GB of weights for the next run")
     parser.add_argument("--depth", type=int, default=Architecture().depth)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--images", type=int, help="default: 14 on a CPU, 2,000 on a GPU")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--images", type=int, help="default: 10 on a CPU, 2,000 on a GPU")
     parser.add_argument("--bfloat16-images", type=int, help="default: 2 on a CPU, else all")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
-    options.images = options.images or (14 if on_cpu else 2000)
+    options.images = options.images or (10 if on_cpu else 2000)
     if options.bfloat16_images is None:
         options.bfloat16_images = 2 if on_cpu else options.images
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,7 +17,7 @@ _CAPTION_CHARACTERS = 24
 
 
 def contact_sheet(items: Sequence[tuple[str, str, str]]) -> bytes:
-    """A PNG of up to `TILES` items, each an id, a kind and a path. A video shows its first frame."""
+    """A PNG of up to `TILES` items, each an id, a kind and a path. A video shows one frame."""
     shown = items[:TILES]
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     columns, rows = min(len(shown), _COLUMNS), -(-len(shown) // _COLUMNS)
