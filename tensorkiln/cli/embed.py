@@ -5,9 +5,16 @@ from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag
 from tensorkiln.text.settings import EmbedSettings
 
 
+class _EmbedFlags(EmbedSettings):
+    # A recipe's fields are flags already, so here it is only ever a name.
+    recipe: str | None = None
+    """moss-image, z-image, qwen-image, flux2-klein, flux-t5, flux-clip, sd3-t5 or wan. Other flags
+    override its fields. Default: that of the model's pipeline."""
+
+
 def embed(
     *,
-    settings: Annotated[EmbedSettings, FLAGS],
+    settings: Annotated[_EmbedFlags, FLAGS],
     rebuild: RebuildFlag = False,
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,

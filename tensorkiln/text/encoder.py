@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 
 import torch
@@ -18,16 +19,13 @@ from tensorkiln.store.pipeline import Json
 from tensorkiln.store.rows import Row
 from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path
+from tensorkiln.text.budget import default_budget, has_linear_attention, uses_fla
 from tensorkiln.text.model import load_model, plain_pass
 from tensorkiln.text.passes import Passes
 from tensorkiln.text.recipe import Recipe
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.tokens import Tokenizer
 from tensorkiln.text.trial import choose_path
-
-_CPU_TOKEN_BUDGET = 1024
-_MAX_GPU_TOKEN_BUDGET = 16_384
-_WIDTHS_OF_MEMORY_A_TOKEN = 200
 
 
 class TextEncoder:
@@ -39,17 +37,25 @@ class TextEncoder:
         self._tokenizer = Tokenizer(model_files.open_tokenizer(source, files), self._recipe)
         folder = model_files.weights_folder(source, files)
         config = model_files.open_config(source, files)
-        self._model = load_model(folder, config, self._device, dtype)
+        self._model = load_model(folder, config, self._recipe, self._device, dtype)
         self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._source, self._files, self._job = source, files, job
         self._stamps = job["stamps"]
         self._require_planned_model()
         self.loaded_at = time.time()
 
-        known = fastest_path(source.json(files.config))
+        text_config = config.get_text_config()
+        on_gpu = self._device.type == "cuda"
+        if on_gpu and has_linear_attention(text_config) and not uses_fla(self._device):
+            log.warning(
+                "%s has linear attention, which is slow on a GPU without flash-linear-attention. "
+                "Install it: pip install 'tensorkiln[gpu]'.",
+                source.name,
+            )
+        known = fastest_path(source.json(files.config), self._recipe)
         fastest = known if settings.fast_path == "auto" else settings.fast_path
         self._passes = Passes(self._model, self._recipe, causal=known in ("tree", "prefix"))
-        self._budget = settings.token_budget or self._default_budget(dtype)
+        self._budget = settings.token_budget or default_budget(text_config, self._device, dtype)
         self._verdict = choose_path(
             fastest,
             [ids for ids in self.prepare(trial) if ids],
@@ -71,17 +77,27 @@ class TextEncoder:
 
     def encode(self, prepared: list[list[int]], advance: Advance) -> list[Tensor]:
         tensors = self._run(self._verdict.path, prepared, advance)
+        if self._verdict.path == "tree":
+            # A mask does not stop a NaN, so one prompt's spoils its neighbours in the tree.
+            for number, states in enumerate(tensors):
+                if states[:, 0].isnan().any():
+                    [tensors[number]] = self._run("plain", [prepared[number]], lambda _: None)
         # On a CPU the weights may be mapped from their file, and would change with it.
         self._require_planned_model()
-        return tensors
+        return [self._stored_part(states) for states in tensors]
 
     def check(self, row: Row, tensor: Tensor) -> Check | None:
         if not row.length:
             return None
         reference = plain_pass(self._model, self.prepare([row])[0], self._recipe)
-        check = agreement(row.id, tensor, reference, self._verdict.limit)
+        check = agreement(row.id, tensor, self._stored_part(reference), self._verdict.limit)
         remedy = "" if check.passed else ". Try --fast-path padded, or plain."
         return replace(check, detail=check.detail + remedy)
+
+    def _stored_part(self, states: Tensor) -> Tensor:
+        if self._recipe.output == "pooled":
+            return states[0]
+        return states[self._recipe.drop_tokens :]
 
     def _run(
         self, path: str, sequences: list[list[int]], advance: Advance, *, trial: bool = False
@@ -91,9 +107,10 @@ class TextEncoder:
         advance(len(done))
         while left := {n: ids for n, ids in enumerate(sequences) if n not in done}:
             try:
-                for part in self._passes.run(path, left, self._budget, trial=trial):
-                    done |= part
-                    advance(len(part))
+                with closing(self._passes.run(path, left, self._budget, trial=trial)) as parts:
+                    for part in parts:
+                        done |= part
+                        advance(len(part))
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
@@ -110,13 +127,6 @@ class TextEncoder:
             )
         self._budget //= 2
         log.warning("Out of memory. Going on with a budget of %s tokens.", f"{self._budget:,}")
-
-    def _default_budget(self, dtype: torch.dtype) -> int:
-        if self._device.type != "cuda":
-            return _CPU_TOKEN_BUDGET
-        free_bytes, _ = torch.cuda.mem_get_info(self._device)
-        token_bytes = _WIDTHS_OF_MEMORY_A_TOKEN * self._width * dtype.itemsize
-        return int(max(1, min(_MAX_GPU_TOKEN_BUDGET, free_bytes // token_bytes)))
 
     def _require_planned_model(self) -> None:
         stamps = digest_json(model_stamps(self._source.name))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from tensorkiln.core.errors import InputError
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import Digests, digest_json
 from tensorkiln.core.hub import ModelSource
 
@@ -36,13 +36,16 @@ class ModelFiles:
     weight_index: str | None
 
 
-def find_files(source: ModelSource) -> ModelFiles:
-    in_pipeline = "text_encoder/config.json" in source.files
-    encoder, tokenizer = ("text_encoder/", "tokenizer/") if in_pipeline else ("", "")
-    if f"{encoder}config.json" not in source.files:
+def find_files(source: ModelSource, subfolder: str | None = None) -> ModelFiles:
+    encoder = f"{subfolder or 'text_encoder'}/"
+    if f"{encoder}config.json" in source.files:
+        tokenizer = encoder.replace("text_encoder", "tokenizer")
+    elif "config.json" in source.files:  # the encoder on its own
+        encoder = tokenizer = ""
+    else:
         raise InputError(
-            f"{source.name} has neither config.json nor text_encoder/config.json. Give a model "
-            "folder, or a pipeline folder with tokenizer/ and text_encoder/."
+            f"{source.name} has neither config.json nor {encoder}config.json. Give a model "
+            "folder, or a pipeline folder that has this recipe's tokenizer and encoder."
         )
     if not _matching(source, tokenizer, _VOCABULARIES):
         raise InputError(
@@ -100,7 +103,7 @@ def loading(what: str) -> Iterator[None]:
     """transformers raises errors of many kinds for a file that it cannot use."""
     try:
         yield
-    except (MemoryError, PermissionError):
+    except (MemoryError, PermissionError, KilnError):
         raise
     except Exception as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -16,7 +16,7 @@ from tensorkiln.store.pipeline import Encoder, Json, Memory, Pipeline, Survey
 from tensorkiln.store.rows import SOURCE_COLUMNS, TEXT, Layout, Row, text_key, values
 from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path
-from tensorkiln.text.recipe import Recipe, resolve
+from tensorkiln.text.recipe import Recipe, requested, resolve
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.tokens import Tokenizer
 
@@ -34,19 +34,18 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
     prompts = read_prompts(settings, memory.scratch, keep=memory.writable)
     source = find_model(settings.model, settings.revision, memory.job.get("model"))
     stamps = digest_json(model_stamps(source.name))
-    files = model_files.find_files(source)
+    wanted = requested(settings, source)
+    files = model_files.find_files(source, wanted.subfolder)
     model = model_files.fingerprint(source, files, memory.digests)
 
     # Settling a recipe imports transformers, which an edit that needs no tokenising can spare.
-    asked = digest_json([model, settings.model_dump(include=set(Recipe.__annotations__))])
+    asked = digest_json([model, wanted.model_dump(), settings.store_dtype])
     if memory.job.get("asked") == asked:
         recipe, width = Recipe(**memory.job["recipe"]), memory.job["width"]
     else:
         config = model_files.open_config(source, files).get_text_config()
-        recipe = resolve(settings, model_files.open_tokenizer(source, files), config)
-        width = config.hidden_size
-        if recipe.layer in (None, config.num_hidden_layers):
-            width = getattr(config, "word_embed_proj_dim", width)
+        recipe = resolve(wanted, settings, model_files.open_tokenizer(source, files), config)
+        width = recipe.width(config)
 
     def tokenizer() -> Tokenizer:
         return Tokenizer(model_files.open_tokenizer(source, files), recipe)
@@ -62,11 +61,11 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
             "width": width,
             "asked": asked,
         },
-        layout=Layout(recipe.store_dtype, width),
+        layout=Layout(recipe.store_dtype, width, pooled=recipe.output == "pooled"),
         rows=_with_keys(prompts.rows),
         measure=lambda rows: _measure(tokenizer(), recipe, rows),
         # Neighbours in the alphabet share a prefix; rows of one length need no padding.
-        order="source" if fastest_path(source.json(files.config)) == "tree" else "length",
+        order="source" if fastest_path(source.json(files.config), recipe) == "tree" else "length",
         skipped=[
             f"{row['file']}, line {row['line']}: {row['problem']}"
             for row in prompts.skipped.to_pylist()
@@ -90,7 +89,13 @@ def _measure(tokenizer: Tokenizer, recipe: Recipe, rows: pa.Table) -> list[tuple
             part = rows.slice(start, _TEXTS_AT_ONCE)
             ids, texts = part["id"].to_pylist(), part["source"].to_pylist()
             for id, text, tokens in zip(ids, texts, tokenizer(texts), strict=True):
-                measures.append((len(tokens.ids), note if tokens.truncated else None))
+                if not tokens.ids and recipe.output == "pooled":
+                    raise InputError(
+                        f"The prompt {id!r} has no tokens, and so no pooled output. "
+                        "Give a --template that adds one."
+                    )
+                length = recipe.stored_length(len(tokens.ids))
+                measures.append((length, note if tokens.truncated else None))
                 if tokens.truncated:
                     truncated.append(id)
                 if tokenizer.has_control_token(text):

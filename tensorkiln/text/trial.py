@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 
 from torch import Tensor
 
@@ -30,8 +31,9 @@ def choose_path(
     plain: Callable[[list[int]], Tensor],
     limit: float,
 ) -> Verdict:
-    """The first path, from `fastest` down, that matches on these sequences (longest last)."""
-    if fastest == "plain" or not sequences or len(sequences[-1]) < 2:
+    """The first path, from `fastest` down, that matches on these sequences."""
+    sequences = sorted(sequences, key=lambda ids: len(_without_pads(ids)))
+    if fastest == "plain" or not sequences or len(_without_pads(sequences[-1])) < 2:
         return Verdict("plain", limit)
     sequences = [*sequences, _branch(sequences)]
     reference = cache(lambda: [plain(ids) for ids in sequences])
@@ -39,10 +41,11 @@ def choose_path(
         return Verdict("plain", limit)  # the shard's own check names the ids
 
     # The mistake that a fast path would make: the right tokens, after the wrong context.
-    ending = sequences[-1][-_CONTROL_TOKENS:]
+    ending = _without_pads(sequences[-2])[-_CONTROL_TOKENS:]
     half = len(ending) // 2
     misled = [abs(token - 1) for token in ending[:half]] + ending[half:]
-    control = token_error(plain(misled)[half:], plain(ending)[half:])
+    kept = slice(half - len(ending), None)
+    control = token_error(plain(misled)[kept], plain(ending)[kept])
     if control <= limit:
         log.warning(
             "A wrong context moves these states by only %.2g, within the limit of %.2g, so "
@@ -77,4 +80,9 @@ def choose_path(
 def _branch(sequences: list[list[int]]) -> list[int]:
     """A short sequence that leaves the first midway, so that there is a fork and padding."""
     trunk = sequences[0][: len(shared_prefix(sequences)) + _BRANCH_TOKENS]
-    return (trunk + sequences[-1][::-1][:_BRANCH_TOKENS])[: len(sequences[-1])]
+    return (trunk + _without_pads(sequences[-1])[::-1][:_BRANCH_TOKENS])[: len(sequences[-1])]
+
+
+def _without_pads(ids: list[int]) -> list[int]:
+    """Masked pads go, and a run of unmasked ones becomes one."""
+    return [token for token, _ in groupby(ids) if token >= 0]

@@ -88,14 +88,14 @@ def test_a_fault_after_the_trial_is_caught_by_the_sampled_row(embed, tmp_path, m
 
 
 def limit_memory(monkeypatch, tokens):
-    honest = passes.Passes._forward
+    honest = passes.EarlyExit.__call__
 
     def forward(self, inputs):
         if inputs["input_ids"].numel() > tokens:
             raise torch.OutOfMemoryError("out of memory")
         return honest(self, inputs)
 
-    monkeypatch.setattr(passes.Passes, "_forward", forward)
+    monkeypatch.setattr(passes.EarlyExit, "__call__", forward)
 
 
 def test_out_of_memory_halves_the_budget(embed, tiny_model, tmp_path, monkeypatch):

@@ -1,0 +1,146 @@
+"""Time `tensorkiln embed` against the plain loop and sentence-transformers, on the same tokens.
+
+python -m benchmarks.embed PartiPrompts.tsv
+python -m benchmarks.embed dpg_bench.jsonl --template none --count 250
+python -m benchmarks.embed PartiPrompts.tsv --model random-qwen3.5-small
+python -m benchmarks.embed PartiPrompts.tsv --model random-qwen3.5-9b --device cuda --count 50000
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+from benchmarks import embed_baselines as baselines
+from benchmarks.machine import describe, matmul_rates
+from benchmarks.random_models import SHAPES, make_model
+from tensorkiln import Cache
+from tensorkiln.compute.agreement import token_error
+from tensorkiln.prompts.settings import PromptSettings
+from tensorkiln.prompts.table import read_prompts
+from tensorkiln.text.batching import tree_batches
+from tensorkiln.text.named_recipes import RECIPES
+
+BATCH_SIZES = (8, 32)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("prompts", type=Path)
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or {', '.join(SHAPES)}")
+    add("--template", choices=["chat", "none", "qwen-image"], default="chat")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--count", type=int, help="a seeded sample; past the file's size, copies with mixed words")
+    add("--plain-count", type=int, default=24, help="prompts for each plain loop")
+    add("--batched-count", type=int, default=192, help="prompts for sentence-transformers, or 0")
+    add("--folder", type=Path, help="where to write; default: the temporary folder")
+    return parser.parse_args()
+
+
+def choose(texts, count):
+    generator, chosen = random.Random(0), list(texts)
+    while len(chosen) < count:
+        words = texts[len(chosen) % len(texts)].split()
+        chosen.append(" ".join(generator.sample(words, len(words))))
+    return generator.sample(chosen, count)
+
+
+def render(text, template, tokenizer):
+    if template == "chat":
+        return tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=True,
+        )
+    return text if template == "none" else RECIPES[template]["template"].format(text)
+
+
+def run_tensorkiln(model, texts, options, folder):
+    """The command's result, and the wall time of a second process that has nothing to do."""
+    rows = (json.dumps({"id": number, "prompt": text}) for number, text in enumerate(texts))
+    (folder / "prompts.jsonl").write_text("\n".join(rows))
+    command = [sys.executable, "-m", "tensorkiln", "embed", "--json", "--model", model]
+    command += ["--prompts", folder / "prompts.jsonl", "--out", folder / "cache"]
+    command += ["--recipe" if options.template in RECIPES else "--template", options.template]
+    command += ["--device", options.device]
+    result = json.loads(subprocess.check_output(command))
+    started = time.perf_counter()
+    if json.loads(subprocess.check_output(command))["encoded"]:
+        raise RuntimeError("the second run encoded prompts again")
+    return result, time.perf_counter() - started
+
+
+def flop_a_token(model):
+    """Of the linear layers alone."""
+    with torch.device("meta"):
+        layers = AutoModel.from_config(AutoConfig.from_pretrained(model)).modules()
+    return 2 * sum(one.weight.numel() for one in layers if isinstance(one, torch.nn.Linear))
+
+
+def main(options, folder):
+    table = read_prompts(PromptSettings(prompts=[options.prompts]), folder, keep=False).rows
+    in_file = table["text"].to_pylist()
+    texts = list(dict.fromkeys(choose(in_file, options.count or len(in_file))))
+    model, device = options.model, options.device
+    if model in SHAPES:
+        model = make_model(folder / "model", model, in_file, device)
+        torch.cuda.empty_cache()
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    rendered = {text: render(text, options.template, tokenizer) for text in {*texts, *in_file}}
+    sequences = tokenizer([rendered[text] for text in texts])["input_ids"]
+    tokens = sum(map(len, sequences))
+    distinct = next(tree_batches(dict(enumerate(sequences)), tokens)).tokens.size
+    print(f"{describe(device)}\n{options.model}, {options.prompts.name}, {options.template}")
+    print(f"{len(texts):,} prompts, {tokens:,} tokens, {distinct:,} distinct prefixes", flush=True)
+
+    peaks = matmul_rates(device)
+    result, idle_seconds = run_tensorkiln(model, texts, options, folder)
+    ours = tokens / result["encode_seconds"]
+    peaks = {name: max(rate, peaks[name]) for name, rate in matmul_rates(device).items()}
+
+    def report(name, rate):
+        speed = f"{rate * len(texts) / tokens:9.1f} prompts/s {rate:9.0f} tokens/s"
+        print(f"{name:48}{speed} {ours / rate:6.2f}x", flush=True)
+
+    encoder = result["encoder"]
+    report(f"tensorkiln, {encoder['compute_dtype']}, {encoder['path']} path", ours)
+    by_length = sorted(texts, key=len, reverse=True)
+    sample = [by_length[at] for [at] in baselines.spread(len(texts), options.plain_count)]
+    inputs = [rendered[text] for text in sample]
+    for dtype in ("bfloat16", "float32"):
+        rate, exact = baselines.plain_loop(model, tokenizer, inputs, getattr(torch, dtype), device)
+        report(f"plain loop, {dtype}, {len(sample)} prompts", rate)
+    if device == "cpu" and options.batched_count:
+        by_length = sorted((rendered[text] for text in in_file), key=len, reverse=True)
+        for size in BATCH_SIZES:
+            places = baselines.spread(len(by_length), options.batched_count, size)
+            batches = [[by_length[at] for at in batch] for batch in places]
+            rate = baselines.sentence_transformers_loop(model, tokenizer, batches)
+            report(f"sentence-transformers, {len(batches)} batches of {size}", rate)
+
+    cache, dropped = Cache(folder / "cache"), RECIPES.get(options.template, {}).get("drop_tokens")
+    stored = map(cache.by_prompt, sample)
+    error = max(token_error(one, other[dropped:]) for one, other in zip(stored, exact, strict=True))
+    useful = distinct * flop_a_token(model) / result["encode_seconds"]
+    print(f"largest error of a token against the plain loop in float32: {error:.2%}")
+    print("peak, GFLOP/s:", ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in peaks.items()))
+    print(f"share of the best, counting each prefix once: {useful / max(peaks.values()):.0%}")
+    print(f"encode_seconds {result['encode_seconds']:.1f} of {result['seconds']:.1f}")
+    print(f"nothing changed, whole process: {idle_seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        main(arguments, Path(scratch))

@@ -1,0 +1,55 @@
+"""Several forward passes at once on a CPU, each on its own cores.
+
+One pass spread over all cores waits for the slowest of them after each of its thousands of
+operations. Passes side by side never wait for each other.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_lane = threading.local()
+_libraries = cache(ThreadpoolController)
+
+
+def lane_count(device: torch.device) -> int:
+    return torch.get_num_threads() if device.type == "cpu" else 1
+
+
+def in_lanes(
+    work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
+) -> Iterator[Result]:
+    """Like `map`. Close it when leaving early: that stops the lanes and returns their cores."""
+    if device.type != "cpu" or not items:
+        yield from map(work, items)
+        return
+    threads, abandoned = torch.get_num_threads(), threading.Event()
+    lanes = min(threads, len(items))
+
+    def enter() -> None:
+        _lane.abandoned = abandoned
+        torch.get_num_threads()  # a thread's first use of torch resets its count
+        torch.set_num_threads(threads // lanes)
+
+    with _libraries().limit(limits=1, user_api="blas"):
+        pool = ThreadPoolExecutor(lanes, initializer=enter)
+        try:
+            yield from pool.map(work, items)
+        finally:
+            abandoned.set()
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+
+
+def stop_if_abandoned() -> None:
+    """Long work calls this now and then, so that Ctrl-C does not wait for its end."""
+    if hasattr(_lane, "abandoned") and _lane.abandoned.is_set():
+        raise CancelledError

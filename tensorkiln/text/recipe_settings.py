@@ -1,0 +1,48 @@
+"""The fields of a recipe, as flags or as a project file's own recipe."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator
+
+from tensorkiln.core.settings import Settings
+
+PLACEHOLDER = "{}"
+
+
+class RecipeSettings(Settings):
+    """None leaves a field to the named recipe, and then to the model."""
+
+    template: str | None = None
+    """chat, none, or a text with {} for the prompt. Default: chat, if the tokenizer has one."""
+    template_arguments: dict[str, bool | int | str] | None = None
+    """Variables for the chat template. Default: enable_thinking is true."""
+    system: str | None = None
+    """A system message before each prompt."""
+    clean: Literal["none", "wan"] | None = None
+    """wan mends broken Unicode and HTML entities, and collapses white space. Default: none."""
+    max_length: PositiveInt | None = None
+    """The most tokens of a prompt, template included. Default: 4096, if the model can."""
+    truncate: Literal["tail", "prompt", "error"] | None = None
+    """What a longer prompt loses: its last tokens (default), or the end of its own text only."""
+    padding: Literal["none", "masked", "unmasked"] | None = None
+    """Pad to max-length and store the pads' states too. Unmasked pads change the real tokens."""
+    layer: list[int] | None = None
+    """Indices into hidden_states, negative too, side by side. Default: last_hidden_state."""
+    output: Literal["hidden", "pooled"] | None = None
+    """A state for each token (default), or the model's pooled output."""
+    drop_tokens: NonNegativeInt | None = None
+    """Leave out the states of this many first tokens."""
+    subfolder: str | None = None
+    """The encoder of a pipeline, such as text_encoder_2. Default: text_encoder."""
+
+    @field_validator("template")
+    @classmethod
+    def _has_a_place_for_the_prompt(cls, template: str | None) -> str | None:
+        if template not in (None, "chat", "none") and str(template).count(PLACEHOLDER) != 1:
+            raise ValueError("Give chat, none, or a text with one {} where the prompt goes.")
+        return template
+
+    @field_validator("layer", mode="before")
+    @classmethod
+    def _one_layer_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, int) else value

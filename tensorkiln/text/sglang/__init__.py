@@ -1,0 +1,1 @@
+"""Prompt embeddings from SGLang's offline engine. Only `host.py` imports sglang."""
