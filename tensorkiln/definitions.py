@@ -6,6 +6,7 @@ from typing import Any
 
 import dagster as dg
 
+from tensorkiln.jobs.checkpoints import checkpoints_workflow
 from tensorkiln.jobs.media import media_workflow
 from tensorkiln.jobs.probes import probes_workflow
 from tensorkiln.jobs.prompts import prompts_workflow
@@ -18,6 +19,7 @@ _WORKFLOWS: dict[str, Callable[[str, Any, Project], Workflow]] = {
     "embeddings": prompts_workflow,
     "media": media_workflow,
     "probes": probes_workflow,
+    "checkpoints": checkpoints_workflow,
 }
 
 

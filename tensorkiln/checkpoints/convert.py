@@ -6,12 +6,13 @@ from pathlib import Path
 
 from tensorkiln import __version__
 from tensorkiln.checkpoints import release
+from tensorkiln.checkpoints.notes import forget, remember
 from tensorkiln.checkpoints.plan import Plan, plan
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.checkpoints.status import remember, stamp_files, status
+from tensorkiln.checkpoints.status import stamp_files, status
 from tensorkiln.core.atomic import remove, require_space, temporary_path, write_json
-from tensorkiln.core.checks import Check
+from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.locks import holding
 from tensorkiln.core.progress import log
@@ -62,13 +63,17 @@ def convert(
             release.publish(built, out)
         except (KilnError, OSError) as error:
             planned.sources.require_unchanged()  # the likelier cause, if it is so
+            if isinstance(error, CheckError):
+                checks = [asdict(check) for check in error.checks]
+                remember("refused", checkpoint, settings, planned.sources.stamps, checks)
             if isinstance(error, OSError) and error.filename is None:
                 error.filename = str(out)
             raise
         finally:
             remove(built)
             release.recover(out)
-        remember(checkpoint, settings, stamps | planned.sources.stamps)
+        forget("refused", settings)
+        remember("fresh", checkpoint, settings, stamps | planned.sources.stamps)
     return Conversion(record, converted=True)
 
 

@@ -27,6 +27,10 @@ _READ_BYTES = 1 << 20
 Shape = tuple[int, ...]
 
 
+class NotWholeError(InputError):
+    """A rank file is missing or short: the checkpoint is being copied or pruned, or is damaged."""
+
+
 @dataclass(frozen=True)
 class Chunk:
     """A box within a tensor, and the byte range where one rank put it with `torch.save`."""
@@ -111,7 +115,7 @@ def read_index(folder: Path, sources: Sources) -> dict[str, StoredTensor]:
             problems.append(f"{rank_file.name} is cut short: {size:,} of {needed:,} bytes")
     if problems:
         headline = f"{folder} is not whole. Copy it again, or choose another checkpoint:"
-        raise InputError(listing(headline, problems))
+        raise NotWholeError(listing(headline, problems))
     return tensors
 
 

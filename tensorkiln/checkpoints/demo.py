@@ -8,7 +8,7 @@ import torch
 import yaml
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
-from torch.distributed.checkpoint import save
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.nn.functional import cross_entropy
 
 from tensorkiln.checkpoints.hrm import BUFFER, parameter_shapes

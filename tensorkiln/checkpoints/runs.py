@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tensorkiln.checkpoints.dcp import METADATA
 from tensorkiln.checkpoints.settings import ConvertSettings, ExportSettings
+from tensorkiln.checkpoints.tokenizer import TOKENIZER_FILES
 from tensorkiln.core.errors import InputError, some
 from tensorkiln.core.progress import log
 
@@ -42,8 +43,18 @@ def list_checkpoints(settings: ExportSettings) -> list[Checkpoint]:
     itself = run.resolve() if run.name in ("", "..") else run
     if is_checkpoint(itself):
         return [Checkpoint(itself)]
-    found = [Checkpoint(folder) for folder in run.iterdir() if is_checkpoint(folder)]
+    # A link such as `latest -> step-200` is no checkpoint of its own.
+    aliases = {p for p in run.iterdir() if p.is_symlink() and p.resolve().parent == run.resolve()}
+    found = [Checkpoint(p) for p in run.iterdir() if p not in aliases and is_checkpoint(p)]
     return sorted(found, key=lambda one: (-1 if one.number is None else one.number, one.folder))
+
+
+def named_files(settings: ExportSettings) -> list[Path]:
+    """The configs and tokenizer files that the settings point to, as far as they are there."""
+    names = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+    places = [path for path in (settings.hf_config, settings.tokenizer_path) if path]
+    beside = [(path if path.is_dir() else path.parent) / name for path in places for name in names]
+    return [path for path in (*places, *beside) if path.is_file()]
 
 
 def choose_checkpoint(settings: ConvertSettings) -> Checkpoint:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import ByteSize, Field, NonNegativeInt, TypeAdapter, ValidationError, field_validator
 
 from tensorkiln.core.settings import Settings
 
@@ -61,3 +61,10 @@ class ExportSettings(Settings):
 class ConvertSettings(ExportSettings):
     ckpt_epoch: int | None = Field(None, ge=0)
     """The epoch, or the number that ends a DCP folder's name. By default, the highest."""
+
+
+class SeriesSettings(ExportSettings):
+    """A project's entry. Each checkpoint gets a folder of its own in `out_dir`."""
+
+    epochs: Literal["all", "latest"] | list[NonNegativeInt] = "all"
+    """Which to convert. With `hf_config`, the numbers that end the DCP folders' names."""

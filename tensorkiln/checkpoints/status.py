@@ -1,22 +1,16 @@
 """Whether a published folder is fresh, missing or stale, and why. Imports no torch."""
 
-import json
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tensorkiln import __version__
+from tensorkiln.checkpoints.notes import recall, remember
 from tensorkiln.checkpoints.plan import Plan, plan
-from tensorkiln.checkpoints.release import RECORD, Record, read_record, workshop
+from tensorkiln.checkpoints.release import Record, read_record
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.core.atomic import write_json
 from tensorkiln.core.errors import some
-from tensorkiln.core.fingerprint import digest_file, digest_json, stamp, stamp_before_reading
-
-_STAMPS = "stamps.json"
+from tensorkiln.core.fingerprint import digest_file, stamp_before_reading
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,7 @@ def status(
     recheck: bool = False,
     dry_run: bool = False,
 ) -> Status:
-    """The state of `settings.out_dir`. `checkpoint` is None once the trainer has pruned it.
+    """The state of `settings.out_dir`. With no `checkpoint`, as after pruning, only damage counts.
 
     Files are read only where a stamp changed, or with `recheck`.
     """
@@ -41,8 +35,8 @@ def status(
     record = read_record(out)
     if record is None:
         return Status("missing", "not converted yet")
-    fresh = Status("fresh", "up to date" if checkpoint else "kept; its source is gone", record)
-    if not recheck and _stamps_hold(checkpoint, settings):
+    fresh = Status("fresh", "up to date" if checkpoint else "kept as it is", record)
+    if not recheck and recall("fresh", checkpoint, settings) is not None:
         return fresh
 
     planned = plan(checkpoint, settings) if checkpoint else None
@@ -51,46 +45,13 @@ def status(
     if reason:
         return Status("stale", reason, record)
     if not dry_run:
-        remember(checkpoint, settings, stamps | (planned.sources.stamps if planned else {}))
+        stamps |= planned.sources.stamps if planned else {}
+        remember("fresh", checkpoint, settings, stamps)
     return fresh
 
 
 def stamp_files(out: Path) -> dict[str, str]:
     return {str(path): stamp_before_reading(path) for path in out.iterdir() if path.is_file()}
-
-
-def remember(
-    checkpoint: Checkpoint | None, settings: ExportSettings, stamps: dict[str, str]
-) -> None:
-    """Note that the release was fresh with these stamps. Losing the note only costs a read."""
-    folder = workshop(settings.out_dir.resolve())
-    with suppress(OSError):
-        folder.mkdir(exist_ok=True)
-        write_json(folder / _STAMPS, {"request": _request(checkpoint, settings), "stamps": stamps})
-
-
-def _stamps_hold(checkpoint: Checkpoint | None, settings: ExportSettings) -> bool:
-    out = settings.out_dir.resolve()
-    try:
-        note = json.loads((workshop(out) / _STAMPS).read_bytes())
-        return (
-            note["request"] == _request(checkpoint, settings)
-            and str(out / RECORD) in note["stamps"]
-            and all(stamp(path) == then for path, then in note["stamps"].items())
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def _request(checkpoint: Checkpoint | None, settings: ExportSettings) -> str:
-    asked = {name: getattr(settings, name) for name in ExportSettings.model_fields}
-    asked |= {"ckpt_path": checkpoint and checkpoint.folder, "version": __version__}
-    # A file that is added to one of these folders has no stamp of its own yet.
-    folders = [settings.tokenizer_path, settings.hf_config]
-    asked["listed"] = [sorted(os.listdir(path)) for path in folders if path and path.is_dir()]
-    return digest_json(
-        {k: os.path.abspath(v) if isinstance(v, Path) else v for k, v in asked.items()}
-    )
 
 
 def _difference(planned: Plan, record: Record) -> str | None:

@@ -14,6 +14,7 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 VOCABULARY_FILES = (TOKENIZER, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _SIDE_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, "added_tokens.json", "merges.txt")
+TOKENIZER_FILES = (*VOCABULARY_FILES, *_SIDE_FILES)
 
 
 def read_tokenizer_files(path: Path, sources: Sources) -> dict[str, bytes]:
@@ -21,7 +22,7 @@ def read_tokenizer_files(path: Path, sources: Sources) -> dict[str, bytes]:
     if path.is_file() and path.name != TOKENIZER:  # its neighbours belong to something else
         return {TOKENIZER: sources.read(path)}
     folder = path.parent if path.is_file() else path
-    present = [name for name in (*VOCABULARY_FILES, *_SIDE_FILES) if (folder / name).is_file()]
+    present = [name for name in TOKENIZER_FILES if (folder / name).is_file()]
     return {name: sources.read(folder / name) for name in present}
 
 

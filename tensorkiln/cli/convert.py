@@ -44,8 +44,9 @@ def convert(
         *map(str, done.checks),
         f"{headline}, from {checkpoint.folder.name}: {_contents(done.record)}.",
     ]
-    result = {"out_dir": out, "converted": done.converted}
-    show(result | done.record, "\n".join(lines), as_json=json)
+    show(
+        {"out_dir": out, "converted": done.converted} | done.record, "\n".join(lines), as_json=json
+    )
 
 
 def _contents(summary: Mapping[str, Any]) -> str:

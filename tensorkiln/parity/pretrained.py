@@ -95,12 +95,13 @@ def load(name: str, dtype: str) -> PretrainedDecoder:
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise InputError(f"{name}: no such folder. Give a model's folder, or its name on the Hub.")
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # transformers, the hub and safetensors each raise their own
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} does not load as a causal language model: {reason}") from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
             f"{name} has no weights for {some(missing)}, so they would be random. "

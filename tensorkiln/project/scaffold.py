@@ -25,9 +25,11 @@ def create_project(folder: Path, *, demo: bool) -> None:
 
 
 def _write_demo_inputs(folder: Path) -> None:
+    from tensorkiln.checkpoints.demo import make_run
     from tensorkiln.probes.demo import write_demo_snapshots
     from tensorkiln.vision.demo import write_demo
 
     write_demo(folder)
+    make_run(folder / "runs/reverse_digits")
     write_demo_snapshots(folder / "synthetic_snapshots")
     (folder / "prompts/demo.jsonl").write_bytes((_TEMPLATES / "prompts.jsonl").read_bytes())

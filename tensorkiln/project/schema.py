@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.core.settings import Settings
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.text.settings import EmbedSettings
@@ -99,6 +100,7 @@ class ProjectFile(Settings):
     embeddings: dict[Name, EmbeddingsEntry] = Field(default={})
     media: dict[Name, MediaEntry] = Field(default={})
     probes: dict[Name, ProbeSettings] = Field(default={})
+    checkpoints: dict[Name, SeriesSettings] = Field(default={})
     compute: Compute = Compute()
     sensors: Sensors = Sensors()
 
@@ -108,4 +110,5 @@ SECTIONS = {
     "embeddings": "out",
     "media": "out",
     "probes": "output_root",
+    "checkpoints": "out_dir",
 }

@@ -91,9 +91,9 @@ def test_a_damaged_release_is_noticed_and_rebuilt(convert, out, damage):
 def test_recheck_finds_damage_that_left_the_stamps_alone(convert, run, out):
     convert()
     flip_bit(out / "model.safetensors", 100_000)
-    note = read_json(release.workshop(out) / "stamps.json")
+    note = read_json(release.workshop(out) / "fresh.json")
     note["stamps"] |= status.stamp_files(out)
-    (release.workshop(out) / "stamps.json").write_text(json.dumps(note))
+    (release.workshop(out) / "fresh.json").write_text(json.dumps(note))
     assert not convert().json["converted"]
     assert convert("--recheck").json["converted"]
 

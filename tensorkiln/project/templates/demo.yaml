@@ -25,5 +25,11 @@ probes:
     hy_root: synthetic_snapshots/hy
     output_root: synthetic_probes
 
+# A tiny model, trained just now to reverse four digits. Each new epoch becomes a release.
+checkpoints:
+  release:
+    ckpt_path: runs/reverse_digits
+    out_dir: releases
+
 compute:
   processes: auto  # one per GPU; 1 on a CPU

@@ -28,6 +28,14 @@ embeddings:
 #     output_root: probes
 #     max_prompts: all  # the prompts that every family has
 
+# Hugging Face releases of a training run. `tensorkiln convert --help` explains the other keys.
+# checkpoints:
+#   release:
+#     ckpt_path: runs/hrm
+#     out_dir: releases           # gets a folder for each epoch
+#     epochs: all                 # or latest, or a list such as [10, 20]
+#     # hf_config: configs/llama  # for DCP folders whose keys are Hugging Face names
+
 compute:
   processes: auto  # one per GPU; 1 on a CPU
   # devices: [0, 1]

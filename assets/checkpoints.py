@@ -1,0 +1,139 @@
+"""A series of releases: training run -> its checkpoints -> one checked folder for each."""
+
+from collections import Counter
+from typing import Any
+
+import dagster as dg
+
+from tensorkiln.assets.cache_steps import PLANNED_TAG
+from tensorkiln.assets.partitions import set_partitions
+from tensorkiln.assets.reporting import Events, check_results, reported, table
+from tensorkiln.assets.sources import Source, stamps_of
+from tensorkiln.checkpoints.convert import Conversion, convert
+from tensorkiln.checkpoints.release import FORMAT_VERSION, Record
+from tensorkiln.checkpoints.series import Release, source_files, survey
+from tensorkiln.checkpoints.settings import SeriesSettings
+from tensorkiln.core.atomic import readable_bytes
+from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.resources import lease
+
+_GATE = {
+    "tensors": "Every tensor is accounted for, finite, and equal to its source after the cast.",
+    "loads": "transformers loads it with nothing missing, unexpected or re-initialised.",
+    "logits": "Its logits match an independent forward pass over the training-format weights.",
+    "kv_cache": "Decoding with a KV cache equals the full forward pass.",
+}
+
+
+def run_source(name: str, entry: SeriesSettings) -> Source:
+    return Source(
+        dg.AssetKey([name, "training_run"]),
+        "The trainer's saved checkpoints, settings and tokenizer.",
+        {"pytorch"},
+        lambda: stamps_of(source_files(entry)),
+        entry.model_dump(mode="json"),
+    )
+
+
+def checkpoint_assets(
+    name: str, entry: SeriesSettings, source: Source, partitions: dg.DynamicPartitionsDefinition
+) -> list[dg.AssetsDefinition]:
+    table_key, converted_key = dg.AssetKey([name, "epochs"]), dg.AssetKey([name, "converted"])
+    common: dict[str, Any] = {
+        "group_name": name,
+        "code_version": f"conversion-{FORMAT_VERSION}",
+        "required_resource_keys": {lease.KEY},
+    }
+
+    @dg.asset(
+        key=table_key,
+        description="Each checkpoint: released, to be converted or waiting, and why.",
+        deps=[source.key],
+        kinds={"python"},
+        check_specs=[
+            dg.AssetCheckSpec(
+                "none_waiting", asset=table_key, description="Every wanted checkpoint is whole."
+            )
+        ],
+        **common,
+    )
+    @reported
+    def epochs(context: dg.AssetExecutionContext) -> Events:
+        series = survey(entry)
+        set_partitions(context.instance, partitions, [one.key for one in series.releases])
+        rows = [
+            {"partition": one.key, "state": one.state, "reason": one.reason}
+            for one in reversed(series.releases)
+        ]
+        counts = Counter(one.state for one in series.releases)
+        yield dg.MaterializeResult(
+            metadata={"dagster/row_count": len(rows), **counts, "newest first": table(rows)},
+            # Of the settings alone: a new or pruned epoch must not make the others look stale.
+            data_version=dg.DataVersion(digest_json(entry.model_dump_json(exclude={"epochs"}))),
+        )
+        waiting = series.waiting
+        check = Check("none_waiting", not waiting, "", len(waiting), 0, waiting, blocking=False)
+        yield from check_results(context, [check])
+
+    @dg.asset(
+        key=converted_key,
+        description="A Hugging Face folder that has passed the gate. It outlives its checkpoint.",
+        deps=[table_key],
+        kinds={"huggingface", "safetensors"},
+        partitions_def=partitions,
+        check_specs=[
+            dg.AssetCheckSpec(check, asset=converted_key, description=description)
+            for check, description in _GATE.items()
+        ],
+        # The gate holds a whole model in memory, so epochs take turns.
+        pool="tensorkiln_convert",
+        **common,
+    )
+    @reported
+    def converted(context: dg.AssetExecutionContext) -> Events:
+        key = context.partition_key
+        if not (found := survey(entry, only=key).releases):
+            raise InputError(f"{key} is no longer a whole, wanted checkpoint. Run {name}_plan.")
+        done = _bring_up_to_date(found[0], try_again=PLANNED_TAG not in context.run.tags)
+        yield dg.MaterializeResult(
+            metadata=_metadata(found[0], done),
+            data_version=dg.DataVersion(release_version(done.record)),
+        )
+        yield from check_results(context, done.checks)
+
+    return [epochs, converted]
+
+
+def release_version(record: Record) -> str:
+    return digest_json([record["files"], record["verify"]])
+
+
+def _bring_up_to_date(release: Release, *, try_again: bool) -> Conversion:
+    if release.state == "fresh" and release.record:
+        return Conversion(release.record, converted=False)
+    if release.checkpoint is None:
+        raise InputError(f"{release.settings.out_dir}: {release.reason}")
+    if release.refusal and not try_again:
+        headline = f"The gate refused {release.checkpoint.folder}, and it has not changed since."
+        raise CheckError(headline, release.refusal)
+    return convert(release.checkpoint, release.settings)
+
+
+def _metadata(release: Release, done: Conversion) -> dict[str, Any]:
+    record = done.record
+    return {
+        "path": dg.MetadataValue.path(release.settings.out_dir),
+        "version": release_version(record),
+        "converted now": done.converted,
+        **record["source"],
+        **{name: record[name] for name in ("weights", "dtype", "tensors", "shards", "verify")},
+        "size": readable_bytes(record["bytes"]),
+        **{
+            f"{check.name} error": check.figure
+            for check in done.checks
+            if check.name in ("logits", "kv_cache") and check.figure is not None
+        },
+        "gate": table([{"result": str(check)} for check in done.checks]),
+    }

@@ -1,0 +1,60 @@
+"""Verdicts that hold until a file or a setting changes. Losing one costs only time."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from tensorkiln import __version__
+from tensorkiln.checkpoints.release import workshop
+from tensorkiln.checkpoints.runs import Checkpoint, named_files
+from tensorkiln.checkpoints.settings import ExportSettings
+from tensorkiln.core.atomic import write_json
+from tensorkiln.core.fingerprint import digest_json, stamp
+
+Verdict = Literal["fresh", "refused"]
+
+
+def remember(
+    verdict: Verdict,
+    checkpoint: Checkpoint | None,
+    settings: ExportSettings,
+    stamps: dict[str, str],
+    checks: Sequence[dict[str, Any]] = (),
+) -> None:
+    path = _path(verdict, settings)
+    note = {"request": _request(checkpoint, settings), "stamps": stamps, "checks": checks}
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        write_json(path, note)
+
+
+def recall(
+    verdict: Verdict, checkpoint: Checkpoint | None, settings: ExportSettings
+) -> list[dict[str, Any]] | None:
+    """The checks that were noted with the verdict, or None if it no longer holds."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        note = json.loads(_path(verdict, settings).read_bytes())
+        if note["request"] == _request(checkpoint, settings) and all(
+            stamp(path) == then for path, then in note["stamps"].items()
+        ):
+            return list(note["checks"])
+    return None
+
+
+def forget(verdict: Verdict, settings: ExportSettings) -> None:
+    _path(verdict, settings).unlink(missing_ok=True)
+
+
+def _path(verdict: Verdict, settings: ExportSettings) -> Path:
+    return workshop(settings.out_dir.resolve()) / f"{verdict}.json"
+
+
+def _request(checkpoint: Checkpoint | None, settings: ExportSettings) -> str:
+    asked = {name: getattr(settings, name) for name in ExportSettings.model_fields}
+    asked["ckpt_path"] = checkpoint and checkpoint.folder
+    # Real paths, since a link can be pointed elsewhere; and the files, since one can be added.
+    plain = {k: os.path.realpath(v) if isinstance(v, Path) else v for k, v in asked.items()}
+    return digest_json([__version__, plain, [path.name for path in named_files(settings)]])
