@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-sglang lint
 
 install: $(INSTALLED)
 
@@ -20,6 +20,13 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-sglang: install .venv-sglang/.installed
+	$(BIN)/pytest -rP tests/sglang_backend/real_engine.py
+
+.venv-sglang/.installed: tests/sglang_backend/make_environment.sh
+	PYTHON=$(PYTHON) $< $(@D)
+	touch $@
 
 lint: install
 	$(BIN)/ruff check

@@ -38,4 +38,7 @@ class CacheSettings(Settings):
 
 
 # These change how fast a tensor is made, and never what is wanted.
-COMPUTE_FIELDS = {"device", "compute_dtype", "token_budget", "patch_budget", "fast_path"}
+COMPUTE_FIELDS = {
+    *("device", "compute_dtype", "token_budget", "patch_budget", "fast_path"),
+    *("backend", "tp_size", "sglang_python"),
+}

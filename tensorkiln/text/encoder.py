@@ -3,45 +3,33 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
 from tensorkiln.compute import devices
-from tensorkiln.compute.agreement import agreement, limit_for
+from tensorkiln.compute.agreement import limit_for
 from tensorkiln.core.checks import Check
-from tensorkiln.core.errors import InputError, KilnError
-from tensorkiln.core.fingerprint import Digests, digest_json
-from tensorkiln.core.hub import ModelSource, model_stamps
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.progress import Advance, log
 from tensorkiln.store.pipeline import Json
 from tensorkiln.store.rows import Row
-from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path
 from tensorkiln.text.budget import default_budget, has_linear_attention, uses_fla
-from tensorkiln.text.model import load_model, plain_pass
 from tensorkiln.text.passes import Passes
-from tensorkiln.text.recipe import Recipe
+from tensorkiln.text.reference import Reference
 from tensorkiln.text.settings import EmbedSettings
-from tensorkiln.text.tokens import Tokenizer
 from tensorkiln.text.trial import choose_path
 
 
 class TextEncoder:
     def __init__(self, job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> None:
-        source, files = ModelSource(**job["model"]), model_files.ModelFiles(**job["files"])
-        self._recipe, self._width = Recipe(**job["recipe"]), job["width"]
         self._device = devices.choose_device(settings.device)
         dtype = devices.choose_dtype(settings.compute_dtype, self._device)
-        self._tokenizer = Tokenizer(model_files.open_tokenizer(source, files), self._recipe)
-        folder = model_files.weights_folder(source, files)
-        config = model_files.open_config(source, files)
-        self._model = load_model(folder, config, self._recipe, self._device, dtype)
-        self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
-        self._source, self._files, self._job = source, files, job
-        self._stamps = job["stamps"]
-        self._require_planned_model()
+        self._reference = reference = Reference(job, self._device, dtype)
+        self._recipe, self._width = reference.recipe, job["width"]
+        source, files, config = reference.source, reference.files, reference.config
         self.loaded_at = time.time()
 
         text_config = config.get_text_config()
@@ -54,26 +42,20 @@ class TextEncoder:
             )
         known = fastest_path(source.json(files.config), self._recipe)
         fastest = known if settings.fast_path == "auto" else settings.fast_path
-        self._passes = Passes(self._model, self._recipe, causal=known in ("tree", "prefix"))
+        self._passes = Passes(reference.model, self._recipe, causal=known in ("tree", "prefix"))
         self._budget = settings.token_budget or default_budget(text_config, self._device, dtype)
         self._verdict = choose_path(
             fastest,
             [ids for ids in self.prepare(trial) if ids],
             lambda path, sequences: self._run(path, sequences, lambda _: None, trial=True),
-            lambda ids: plain_pass(self._model, ids, self._recipe),
+            reference.plain,
             limit_for(dtype, getattr(torch, self._recipe.store_dtype)),
         )
-        self.record = devices.describe(self._device, dtype) | asdict(self._verdict)
+        backend = {"backend": "transformers"}
+        self.record = devices.describe(self._device, dtype) | backend | asdict(self._verdict)
 
     def prepare(self, rows: Sequence[Row]) -> list[list[int]]:
-        sequences = [tokens.ids for tokens in self._tokenizer([row.source for row in rows])]
-        for row, ids in zip(rows, sequences, strict=True):
-            if max(ids, default=0) >= self._vocabulary:
-                raise InputError(
-                    f"The prompt {row.id!r} has the token {max(ids)}, and {self._source.name} has "
-                    f"only {self._vocabulary:,}. Use the tokenizer that belongs to this model."
-                )
-        return sequences
+        return self._reference.tokens(rows)
 
     def encode(self, prepared: list[list[int]], advance: Advance) -> list[Tensor]:
         tensors = self._run(self._verdict.path, prepared, advance)
@@ -83,21 +65,12 @@ class TextEncoder:
                 if states[:, 0].isnan().any():
                     [tensors[number]] = self._run("plain", [prepared[number]], lambda _: None)
         # On a CPU the weights may be mapped from their file, and would change with it.
-        self._require_planned_model()
-        return [self._stored_part(states) for states in tensors]
+        self._reference.require_planned()
+        return [self._reference.stored_part(states) for states in tensors]
 
     def check(self, row: Row, tensor: Tensor) -> Check | None:
-        if not row.length:
-            return None
-        reference = plain_pass(self._model, self.prepare([row])[0], self._recipe)
-        check = agreement(row.id, tensor, self._stored_part(reference), self._verdict.limit)
-        remedy = "" if check.passed else ". Try --fast-path padded, or plain."
-        return replace(check, detail=check.detail + remedy)
-
-    def _stored_part(self, states: Tensor) -> Tensor:
-        if self._recipe.output == "pooled":
-            return states[0]
-        return states[self._recipe.drop_tokens :]
+        remedy = "Try --fast-path padded, or plain."
+        return self._reference.check(row, tensor, self._verdict.limit, remedy)
 
     def _run(
         self, path: str, sequences: list[list[int]], advance: Advance, *, trial: bool = False
@@ -127,14 +100,3 @@ class TextEncoder:
             )
         self._budget //= 2
         log.warning("Out of memory. Going on with a budget of %s tokens.", f"{self._budget:,}")
-
-    def _require_planned_model(self) -> None:
-        stamps = digest_json(model_stamps(self._source.name))
-        if stamps == self._stamps:
-            return
-        if (
-            model_files.fingerprint(self._source, self._files, Digests())
-            != self._job["fingerprint"]
-        ):
-            raise KilnError(f"{self._source.name} changed after this run was planned. Run again.")
-        self._stamps = stamps

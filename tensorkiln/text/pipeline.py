@@ -18,6 +18,7 @@ from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path
 from tensorkiln.text.recipe import Recipe, requested, resolve
 from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.text.sglang.options import require_servable
 from tensorkiln.text.tokens import Tokenizer
 
 _TEXTS_AT_ONCE = 4096
@@ -46,6 +47,8 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
         config = model_files.open_config(source, files).get_text_config()
         recipe = resolve(wanted, settings, model_files.open_tokenizer(source, files), config)
         width = recipe.width(config)
+    if settings.backend == "sglang":
+        require_servable(settings, recipe, source.json(files.config))
 
     def tokenizer() -> Tokenizer:
         return Tokenizer(model_files.open_tokenizer(source, files), recipe)
@@ -119,6 +122,10 @@ def _measure(tokenizer: Tokenizer, recipe: Recipe, rows: pa.Table) -> list[tuple
 
 
 def _load_encoder(job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> Encoder:
+    if settings.backend == "sglang":
+        from tensorkiln.text.sglang.encoder import SglangEncoder
+
+        return SglangEncoder(job, settings, trial)
     from tensorkiln.text.encoder import TextEncoder
 
     return TextEncoder(job, settings, trial)

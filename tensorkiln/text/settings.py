@@ -1,8 +1,9 @@
 """The settings of a prompt cache."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from tensorkiln.prompts.settings import PromptSettings
 from tensorkiln.store.settings import CacheSettings
@@ -19,6 +20,18 @@ class EmbedSettings(RecipeSettings, PromptSettings, CacheSettings):
     """The most tokens in a batch. Default: by device and free memory."""
     fast_path: Literal["auto", "tree", "prefix", "padded", "plain"] = "auto"
     """The fastest way of batching to try. One that fails its trial gives way to the next."""
+    backend: Literal["transformers", "sglang"] = "transformers"
+    """The engine that runs the model."""
+    tp_size: PositiveInt = 1
+    """With sglang: the GPUs that each copy of the model is split over."""
+    sglang_python: Path | None = None
+    """With sglang: the interpreter that has it. Default: this one."""
+
+    @model_validator(mode="after")
+    def _engine_is_chosen(self) -> Self:
+        if self.backend != "sglang" and (self.tp_size > 1 or self.sglang_python):
+            raise ValueError("--tp-size and --sglang-python need --backend sglang.")
+        return self
 
     @field_validator("recipe", mode="before")
     @classmethod

@@ -35,17 +35,12 @@ def choose_path(
     sequences = sorted(sequences, key=lambda ids: len(_without_pads(ids)))
     if fastest == "plain" or not sequences or len(_without_pads(sequences[-1])) < 2:
         return Verdict("plain", limit)
-    sequences = [*sequences, _branch(sequences)]
+    sequences = [*sequences, branch(sequences)]
     reference = cache(lambda: [plain(ids) for ids in sequences])
     if not all(states.isfinite().all() for states in reference()):
         return Verdict("plain", limit)  # the shard's own check names the ids
 
-    # The mistake that a fast path would make: the right tokens, after the wrong context.
-    ending = _without_pads(sequences[-2])[-_CONTROL_TOKENS:]
-    half = len(ending) // 2
-    misled = [abs(token - 1) for token in ending[:half]] + ending[half:]
-    kept = slice(half - len(ending), None)
-    control = token_error(plain(misled)[kept], plain(ending)[kept])
+    control = control_error(sequences[-2], plain)
     if control <= limit:
         log.warning(
             "A wrong context moves these states by only %.2g, within the limit of %.2g, so "
@@ -77,7 +72,16 @@ def choose_path(
     return Verdict("plain", limit, control_error=control)
 
 
-def _branch(sequences: list[list[int]]) -> list[int]:
+def control_error(ids: list[int], plain: Callable[[list[int]], Tensor]) -> float:
+    """The mistake that a fast path would make: the right tokens, after the wrong context."""
+    ending = _without_pads(ids)[-_CONTROL_TOKENS:]
+    half = len(ending) // 2
+    misled = [abs(token - 1) for token in ending[:half]] + ending[half:]
+    kept = slice(half - len(ending), None)
+    return token_error(plain(misled)[kept], plain(ending)[kept])
+
+
+def branch(sequences: list[list[int]]) -> list[int]:
     """A short sequence that leaves the first midway, so that there is a fork and padding."""
     trunk = sequences[0][: len(shared_prefix(sequences)) + _BRANCH_TOKENS]
     return (trunk + _without_pads(sequences[-1])[::-1][:_BRANCH_TOKENS])[: len(sequences[-1])]
