@@ -1,11 +1,13 @@
 """Where and how an encoder runs. None of it changes what a cache holds."""
 
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import dagster as dg
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from tensorkiln.core.errors import InputError, listing
 from tensorkiln.store.settings import CacheSettings
+from tensorkiln.text.settings import EmbedSettings
 
 AnySettings = TypeVar("AnySettings", bound=CacheSettings)
 
@@ -16,10 +18,26 @@ class Encoder(dg.ConfigurableResource[None]):
     device: str = Field("auto", description="auto, cpu or cuda.")
     compute_dtype: str = Field("auto", description="auto, bfloat16, float16 or float32.")
 
-    @classmethod
-    def of(cls, settings: CacheSettings) -> Self:
-        return cls(**settings.model_dump(include=set(cls.model_fields)))
+    @staticmethod
+    def of(settings: CacheSettings) -> "Encoder":
+        kind = PromptEncoder if isinstance(settings, EmbedSettings) else Encoder
+        return kind(**settings.model_dump(mode="json", include=set(kind.model_fields)))
 
     def applied_to(self, settings: AnySettings) -> AnySettings:
+        """A run's configuration may have changed any field, so the result is validated."""
         own = {name: getattr(self, name) for name in type(self).model_fields}
-        return settings.model_copy(update=own)
+        try:
+            return settings.model_validate(settings.model_dump(exclude_unset=True) | own)
+        except ValidationError as error:
+            problems = [
+                ": ".join([*map(str, one["loc"][:1]), one["msg"]]) for one in error.errors()
+            ]
+            raise InputError(listing("Check the encoder's configuration:", problems)) from error
+
+
+class PromptEncoder(Encoder):
+    """The device, the compute dtype and the back end of a prompt cache's encoder."""
+
+    backend: str = Field("transformers", description="transformers or sglang.")
+    tp_size: int = Field(1, description="With sglang: the GPUs for each copy of the model.")
+    sglang_python: str | None = Field(None, description="With sglang: its interpreter.")

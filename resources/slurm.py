@@ -56,7 +56,8 @@ class Slurm(Torchrun):
             state = _follow(job)
             ending = f"Slurm job {job} ended as {state}."
             if state == "CANCELLED" and launch.missing():
-                raise KilnError(f"{ending} Finished shards are kept: run again to build the rest.")
+                # Somebody's decision, so no sensor should try again.
+                raise InputError(f"{ending} Finished shards are kept: run again to build the rest.")
             if state == "FAILED" and not launch.output.exists():
                 raise InputError(
                     f"{ending} It wrote nothing to {launch.folder}. Keep the project in a folder "
@@ -70,7 +71,7 @@ class Slurm(Torchrun):
             remove_notes(launch.folder)
 
     def _submit(self, launch: Launch) -> str:
-        processes = self.processes or self.gpus_per_node or 1
+        processes = self.processes or self.gpus_per_node // launch.tp_size or 1
         script = launch.folder / "job.sh"
         script.write_text(_script(self._command(launch, processes), processes))
         optional = {

@@ -40,6 +40,8 @@ class Launch:
     variables: Mapping[str, str]
     """What the ranks need in their environment."""
     missing: Callable[[], set[int]]
+    tp_size: int = 1
+    """The GPUs that each rank takes."""
 
     @property
     def output(self) -> Path:
@@ -50,7 +52,7 @@ class Launch:
 class Torchrun(dg.ConfigurableResource["Torchrun"]):
     """Builds a cache's units in processes of their own, one for each GPU."""
 
-    processes: int | None = Field(None, description="Default: one per GPU, and 1 on a CPU.")
+    processes: int | None = Field(None, description="Default: GPUs / tp_size, and 1 on a CPU.")
     devices: list[int] | None = Field(None, description="The GPUs to use. Default: all.")
     restarts: int = Field(0, description="How often to start again after a rank dies.")
     python: str | None = Field(None, description="Another interpreter that has tensorkiln.")
@@ -86,7 +88,8 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         with dg.open_pipes_session(context, injector, MessageFile(folder / "messages")) as session:
             variables = session.get_bootstrap_env_vars()
             name = context.run.run_id[:8]
-            launch = Launch(name, folder, settings.device == "cpu", variables, missing)
+            on_cpu, tp_size = settings.device == "cpu", getattr(settings, "tp_size", 1)
+            launch = Launch(name, folder, on_cpu, variables, missing, tp_size)
             ending = self._launch(launch)
         # The files decide: a launch can end well without the work, or badly after it.
         if missing():
@@ -97,7 +100,7 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
 
     def _launch(self, launch: Launch) -> str:
         """Run the ranks, and say how that ended. An interruption stops them."""
-        processes = self.processes or (0 if launch.on_cpu else self._gpus()) or 1
+        processes = self.processes or (0 if launch.on_cpu else self._gpus() // launch.tp_size) or 1
         environment = self._environment(processes) | dict(launch.variables)
         status = _run(self._command(launch, processes), environment, launch)
         return f"torchrun ended with status {status}."

@@ -42,7 +42,7 @@ class Compute(Settings):
     launcher: Literal["local", "slurm"] = "local"
     """Where encoders run: on this machine, or in a Slurm job."""
     processes: PositiveInt | Literal["auto"] = "auto"
-    """Processes on a node. Auto: one per GPU, and 1 on a CPU."""
+    """Processes on a node. Auto: one per GPU, or per `tp_size` GPUs, and 1 on a CPU."""
     devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     """The GPUs to use. Default: all that are visible."""
     restarts: NonNegativeInt = 0
