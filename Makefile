@@ -19,7 +19,7 @@ demo: install
 	@echo "Open the UI with: $(BIN)/tensorkiln ui --project demo"
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-sglang: install .venv-sglang/.installed
 	$(BIN)/pytest -rP tests/sglang_backend/real_engine.py

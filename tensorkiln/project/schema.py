@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -16,6 +17,8 @@ from pydantic import (
 from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.core.settings import Settings
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.text.named_recipes import RECIPES
+from tensorkiln.text.recipe_settings import RecipeSettings
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.vision.settings import MediaSettings
 
@@ -97,12 +100,34 @@ class Sensors(Settings):
 
 class ProjectFile(Settings):
     format: Literal[1] = 1
+    recipes: dict[str, RecipeSettings] = Field(default={})
     embeddings: dict[Name, EmbeddingsEntry] = Field(default={})
     media: dict[Name, MediaEntry] = Field(default={})
     probes: dict[Name, ProbeSettings] = Field(default={})
     checkpoints: dict[Name, SeriesSettings] = Field(default={})
     compute: Compute = Compute()
     sensors: Sensors = Sensors()
+
+    @field_validator("recipes")
+    @classmethod
+    def _names_are_new(cls, recipes: dict[str, RecipeSettings]) -> dict[str, RecipeSettings]:
+        if taken := sorted(recipes.keys() & RECIPES.keys()):
+            raise ValueError(f"{taken[0]} is a built-in recipe. Give yours another name")
+        return recipes
+
+    @field_validator("embeddings", mode="before")
+    @classmethod
+    def _with_own_recipes(cls, entries: object, info: ValidationInfo) -> object:
+        def expanded(entry: object) -> object:
+            if not isinstance(entry, dict) or not isinstance(name := entry.get("recipe"), str):
+                return entry
+            # Where `recipes` itself is wrong, its own error is enough.
+            recipe = info.data["recipes"].get(name, name) if "recipes" in info.data else None
+            return entry | {"recipe": recipe}
+
+        if not isinstance(entries, dict):
+            return entries
+        return {name: expanded(entry) for name, entry in entries.items()}
 
 
 # Each section of pipelines, and the key that names an entry's output folder.

@@ -49,6 +49,8 @@ def test_paths_are_relative_to_the_file_and_keys_mirror_the_flags(tmp_path):
         (ENTRY.replace("train", "my-cache"), "a name is a letter"),
         (ENTRY.replace("[prompts/]", "*.csv"), "line 4: not valid YAML"),
         (ENTRY + ENTRY.replace("embeddings:\n  train", "  two"), "train writes there too"),
+        ("recipes:\n  wan: {layer: 1}", "wan is a built-in recipe"),
+        ("recipes:\n  ours: {layr: 1}", "line 2, recipes.ours.layr: unknown key. Did you mean"),
         ("- a list", "needs keys and values"),
         ("format: 2", "Upgrade tensorkiln"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
@@ -58,6 +60,11 @@ def test_a_mistake_gets_its_place_and_a_remedy(tmp_path, text, message):
     with pytest.raises(InputError, match=r"tensorkiln\.yaml") as raised:
         load(tmp_path, text)
     assert message in str(raised.value)
+
+
+def test_a_project_names_its_own_recipes(tmp_path):
+    project = load(tmp_path, ENTRY + "    recipe: ours\nrecipes:\n  ours: {max-length: 77}\n")
+    assert project.settings.embeddings["train"].recipe.max_length == 77
 
 
 words = st.sampled_from(["embeddings", "compute", "train", "model", "prompts", "out", "auto", ""])
