@@ -27,7 +27,7 @@ def write_table(path: Path, table: pa.Table, about: dict[str, Any], staging: Pat
     # Through a Python file, so that a full disk raises with its errno and name.
     with replacing(path, staging) as temporary, temporary.open("w+b") as file:
         with pa.ipc.new_file(file, schema) as writer:
-            writer.write_table(table)
+            writer.write_table(table.unify_dictionaries())
         file.flush()
         place, checksum = _checksum(file)
         file.seek(place)

@@ -17,6 +17,7 @@ from tensorkiln.store.rows import (
     Refusal,
     numbers,
     positions,
+    same_rows,
     values,
 )
 from tensorkiln.store.settings import CacheSettings
@@ -43,7 +44,7 @@ def assign(
     rows: pa.Table, known: pa.Table, survey: Survey, settings: CacheSettings, next_unit: int
 ) -> tuple[pa.Table, list[str]]:
     """Give each row its length, info and unit. Also say which rows could not be measured."""
-    unit = numbers(known["unit"].take(positions(rows, known, "key", "id")))
+    unit = numbers(known["unit"].take(same_rows(rows, known, "key")))
     measures = known.select(["key", *MEASURE_COLUMNS.names])
     measured = positions(rows, measures, "key")
     unseen = np.flatnonzero(np.array(measured.is_null()))
@@ -92,7 +93,7 @@ def locate(
 ) -> tuple[pa.Table, dict[int, Unit], dict[str, int]]:
     """Add to rows with units where each can be copied from. Also their units, and those files."""
     sound = inventory.of(identity)
-    own = positions(rows, sound, "unit", "key", "id")
+    own = same_rows(rows, sound, "unit", "key")
     usable = pa.concat_tables([sound, inventory.of(identity, damaged=True)])
     copies = own if not own.null_count else pc.coalesce(own, positions(rows, usable, "key"))
     for name in PLACE_COLUMNS.names:

@@ -13,12 +13,14 @@ from tensorkiln.store.folder import Folder
 from tensorkiln.store.rows import (
     MEASURE_COLUMNS,
     PLACE_COLUMNS,
-    SOURCE_COLUMNS,
+    STORED_SOURCE_COLUMNS,
     Layout,
     values,
 )
 
-COLUMNS = pa.schema([*SOURCE_COLUMNS, *MEASURE_COLUMNS, ("unit", pa.int64()), *PLACE_COLUMNS])
+COLUMNS = pa.schema(
+    [*STORED_SOURCE_COLUMNS, *MEASURE_COLUMNS, ("unit", pa.int64()), *PLACE_COLUMNS]
+)
 LOOKUPS = ("id", "source")
 
 

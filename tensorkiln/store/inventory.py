@@ -44,7 +44,8 @@ def in_files(rows: pa.Table, names: list[str]) -> pa.Table:
 
 def tokens_by_file(rows: pa.Table) -> dict[str, tuple[int, int]]:
     """Shard -> how many of these rows it holds, and their tokens."""
-    sums = rows.group_by("file").aggregate([("length", "count"), ("length", "sum")])
+    lengths = rows.select(["file", "length"]).unify_dictionaries()
+    sums = lengths.group_by("file").aggregate([("length", "count"), ("length", "sum")])
     return {one["file"]: (one["length_count"], one["length_sum"]) for one in sums.to_pylist()}
 
 

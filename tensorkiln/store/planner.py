@@ -92,6 +92,7 @@ def make_plan(
     resumable = earlier if earlier and earlier.identity == survey.identity else None
     known = known_rows(folder, survey, inventory, resumable, settings)
     rows, refused = assign(_wanted(survey, published, settings), known, survey, settings, next_unit)
+    pa.default_memory_pool().release_unused()
     max_skipped = settings.max_skipped if settings.on_error == "skip" else None
     if survey.refuse_early:
         guards.require_few_skipped(survey.skipped + refused, max_skipped)
@@ -129,6 +130,7 @@ def install_plan(folder: Folder, plan: Plan) -> None:
 
 def _wanted(survey: Survey, published: Catalogue | None, settings: CacheSettings) -> pa.Table:
     rows = survey.rows.select(SOURCE_COLUMNS.names).cast(SOURCE_COLUMNS)
+    rows = rows.set_column(3, "origin", rows["origin"].dictionary_encode())
     if published and not settings.prune:
         old = published.rows.select(SOURCE_COLUMNS.names)
         rows = pa.concat_tables([rows, old.filter(positions(old, rows, "id").is_null())])

@@ -9,13 +9,13 @@ import pyarrow as pa
 from tensorkiln.core.atomic import replacing
 from tensorkiln.core.checks import Check, require_passed
 from tensorkiln.core.errors import KilnError, some
-from tensorkiln.core.fingerprint import stamp
+from tensorkiln.core.fingerprint import digest_file, stamp
 from tensorkiln.store import guards
 from tensorkiln.store.catalogue import Catalogue, read_catalogue, version_of, write_catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory
 from tensorkiln.store.plan import Plan, read_plan, refused_rows, without_refused
-from tensorkiln.store.rows import PLACE_COLUMNS, positions, values
+from tensorkiln.store.rows import PLACE_COLUMNS, same_rows, values
 
 _INDEX_ROWS_AT_ONCE = 65_536
 
@@ -54,7 +54,7 @@ def catalogue_of(folder: Folder, plan: Plan, *, save: bool) -> Catalogue:
         raise KilnError(f"Nothing is left to publish in {folder.root}. Mend the inputs.")
     inventory = take_inventory(folder, save=save)
     sound = inventory.of(plan.identity)
-    places = positions(rows, sound, "unit", "key", "id")
+    places = same_rows(rows, sound, "unit", "key")
     missing = rows.select(["id", "unit"]).filter(places.is_null())
     require_passed(f"{folder.root} was not published:", [_completeness(missing)])
     rows = rows.drop_columns(PLACE_COLUMNS.names)
@@ -102,8 +102,13 @@ def _completeness(missing: pa.Table) -> Check:
 
 
 def index_is_current(folder: Folder, version: str, *, wanted: bool) -> bool:
-    now = stamp(folder.index)
-    return bool(now) == wanted and folder.record("index") == {"version": version, "stamp": now}
+    now, exported = stamp(folder.index), folder.record("index")
+    if bool(now) != wanted or exported.get("version") != version:
+        return False
+    # A copy or a chmod of the cache changes the stamp alone.
+    return exported["stamp"] == now or (
+        wanted and exported.get("digest") == digest_file(folder.index)
+    )
 
 
 def export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None:
@@ -111,7 +116,8 @@ def export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None:
         _write_index(folder, catalogue)
     else:
         folder.index.unlink(missing_ok=True)  # it would describe an older version
-    folder.write_record("index", {"version": catalogue.version, "stamp": stamp(folder.index)})
+    seal = {"stamp": stamp(folder.index), "digest": digest_file(folder.index) if wanted else None}
+    folder.write_record("index", {"version": catalogue.version, **seal})
 
 
 def _write_index(folder: Folder, catalogue: Catalogue) -> None:

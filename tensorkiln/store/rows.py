@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 TEXT = pa.large_string()
+FILE_NAME = pa.dictionary(pa.int32(), TEXT)  # many rows share one
 SOURCE_COLUMNS = pa.schema(
     {
         "id": TEXT,
@@ -18,8 +19,9 @@ SOURCE_COLUMNS = pa.schema(
         "origin": TEXT,  # the file that listed the row
     }
 )
+STORED_SOURCE_COLUMNS = SOURCE_COLUMNS.set(3, pa.field("origin", FILE_NAME))
 MEASURE_COLUMNS = pa.schema({"length": pa.int64(), "info": TEXT})
-PLACE_COLUMNS = pa.schema({"file": TEXT, "offset": pa.int64(), "checksum": pa.uint64()})
+PLACE_COLUMNS = pa.schema({"file": FILE_NAME, "offset": pa.int64(), "checksum": pa.uint64()})
 
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _ROWS_AT_ONCE = 65_536
@@ -71,21 +73,29 @@ def checksum(data: Any) -> int:
 def values(column: pa.ChunkedArray) -> Iterator[Any]:
     """A column as Python objects, never all in memory at once."""
     for start in range(0, len(column), _ROWS_AT_ONCE):
-        yield from column.slice(start, _ROWS_AT_ONCE).to_pylist()
+        part = column.slice(start, _ROWS_AT_ONCE)
+        yield from (part.cast(TEXT) if part.type == FILE_NAME else part).to_pylist()
 
 
 def numbers(column: pa.ChunkedArray | pa.Array, missing: int = -1) -> NDArray[np.int64]:
     return np.asarray(column.fill_null(missing)).astype(np.int64)
 
 
-def positions(wanted: pa.Table, among: pa.Table, *columns: str) -> pa.ChunkedArray:
-    """For each wanted row, the first row of `among` that equals it in `columns`, or null."""
+def positions(wanted: pa.Table, among: pa.Table, column: str) -> pa.ChunkedArray:
+    """For each wanted row, the first row of `among` that equals it in `column`, or null."""
     import pyarrow.compute as pc
 
-    def joined(table: pa.Table) -> pa.ChunkedArray:
-        if len(columns) == 1:
-            return table[columns[0]]
-        parts = (table[name].cast(TEXT) for name in columns)
-        return pc.binary_join_element_wise(*parts, pa.scalar(" ", TEXT))
+    return pc.index_in(wanted[column], value_set=among[column])
 
-    return pc.index_in(joined(wanted), value_set=joined(among))
+
+def same_rows(wanted: pa.Table, among: pa.Table, *columns: str) -> pa.ChunkedArray:
+    """Like `positions`, by id and these columns. The wanted ids are unique."""
+    import pyarrow.compute as pc
+
+    owners = positions(among, wanted, "id")
+    equal = np.ones(len(among), bool)
+    for name in columns:
+        equal &= np.array(pc.equal(among[name], wanted[name].take(owners)).fill_null(False))
+    first = np.full(len(wanted), len(among))
+    np.minimum.at(first, numbers(owners)[equal], np.flatnonzero(equal))
+    return pa.chunked_array([pa.array(first, mask=first == len(among))])

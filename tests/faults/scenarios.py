@@ -1,0 +1,153 @@
+"""For each command that writes: its inputs, and how to read what it has published."""
+
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from tensorkiln import Cache, KilnError, ProbeDataset
+from tensorkiln.checkpoints.demo import make_run
+from tensorkiln.cli.main import main
+from tensorkiln.probes import build as probe_build
+from tensorkiln.probes.demo import write_demo_snapshots
+from tensorkiln.store.build import Builder
+from tensorkiln.vision.demo import write_random_checkpoint
+from tests import tiny
+
+
+@dataclass
+class Scenario:
+    before: Callable[[], object]
+    """Publishes the older state in `out`."""
+    command: list
+    read: Callable[[], list[dict]]
+    """The published tensors by name, once for each way of reading them."""
+    unit_of_work: tuple[object, str] | None = None
+    """A function that is called once for each unit."""
+    ranks: bool = False
+    from_nothing: bool = True
+    """Whether the command can also start with no `out`."""
+
+
+def run(*arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+
+
+def read_cache(out):
+    """Through `Cache` and through `index.json`. A row of a deleted shard is left out."""
+    ours, theirs = {}, {}
+    if (out / ".kiln/head.json").exists():
+        cache = Cache(out, verify=True)
+        for id in cache:
+            with suppress(KilnError):
+                ours[id] = cache.get(id)
+    if (out / "index.json").exists():
+        for id, name in json.loads((out / "index.json").read_text()).items():
+            with suppress(FileNotFoundError), safe_open(out / name, "pt") as shard:
+                theirs[id] = shard.get_tensor(id).clone()
+    return [ours, theirs]
+
+
+def embed_commands(folder, out):
+    """The second removes most ids, edits some, adds some, and repeats texts."""
+    model = tiny.make_model(folder / "model")
+    old = {f"p{n}": f"a fox, number {n}" for n in range(16)}
+    new = {f"p{n}": old[f"p{n}"] for n in range(0, 16, 3)} | {"p1": "an edit", "p2": "another"}
+    new |= {f"q{n}": f"an owl, number {n % 18}" for n in range(24)}
+    flags = ["--model", model, "--out", out, "--shard-size", 4, "--compute-dtype", "float32"]
+    files = (tiny.write_prompts(folder / f"{len(rows)}.jsonl", rows) for rows in (old, new))
+    return [["embed", *flags, "--prune", "--prompts", file] for file in files]
+
+
+def embed(folder, out):
+    old, new = embed_commands(folder, out)
+    return Scenario(lambda: run(*old), new, lambda: read_cache(out), (Builder, "encode"), True)
+
+
+def embed_media(folder, out):
+    write_random_checkpoint(folder / "model")
+    random = np.random.default_rng(0)
+    for name, count in (("old", 4), ("new", 12)):
+        (folder / name).mkdir()
+        for number in range(count):
+            pixels = random.integers(0, 256, (64, 64, 3), np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    shutil.copy(folder / "old/0.png", folder / "new/0.png")
+    command = ["embed-media", "--model", folder / "model", "--out", out, "--shard-size", 2]
+    command += ["--max-pixels", 4096, "--compute-dtype", "float32", "--media"]
+    return Scenario(
+        lambda: run(*command, folder / "old"),
+        [*command, folder / "new"],
+        lambda: read_cache(out),
+        (Builder, "encode"),
+        ranks=True,
+    )
+
+
+def gc(folder, out):
+    old, new = embed_commands(folder, out)
+    return Scenario(
+        lambda: (run(*old), run(*new)),
+        ["cache", "gc", out, "--grace-hours", 0],
+        lambda: read_cache(out),
+        from_nothing=False,
+    )
+
+
+def repair(folder, out):
+    _, new = embed_commands(folder, out)
+
+    def before():
+        run(*new)
+        for shard in sorted(out.glob("*.safetensors"))[::2]:
+            shard.unlink()
+
+    command = ["cache", "repair", out, "--compute-dtype", "float32"]
+    return Scenario(
+        before, command, lambda: read_cache(out), (Builder, "encode"), from_nothing=False
+    )
+
+
+def probe(folder, out):
+    command = ["probe", "--output-root", out, "--max-prompts", 2]
+    for name, root in write_demo_snapshots(folder / "snapshots", prompts=2).items():
+        command += [f"--{name}", root]
+
+    def read():
+        if not (out / "manifest.json").exists():
+            return [{}]
+        items = enumerate(ProbeDataset(out))
+        return [{(at, role): one for at, item in items for role, one in item["features"].items()}]
+
+    before = [*command, "--max-tokens", 100]
+    return Scenario(lambda: run(*before), command, read, (probe_build, "normalise"))
+
+
+def convert(folder, out):
+    make_run(folder / "run")
+    command = ["convert", "--ckpt-path", folder / "run", "--out-dir", out, "--ckpt-epoch"]
+
+    def read():
+        if not out.exists():
+            return [{}]
+        listed = json.loads((out / "conversion.json").read_text())["files"]
+        assert {path.name for path in out.iterdir()} == {"conversion.json", *listed}
+        return [load_file(out / "model.safetensors")]
+
+    return Scenario(lambda: run(*command, 1), [*command, 2], read)
+
+
+SCENARIOS = {
+    "embed": embed,
+    "embed-media": embed_media,
+    "probe": probe,
+    "convert": convert,
+    "gc": gc,
+    "repair": repair,
+}

@@ -1,0 +1,268 @@
+"""Shards cut, deleted or flipped, records lost, and formats from the future."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from tensorkiln import Cache, KilnError
+from tensorkiln.core.errors import InputError
+from tensorkiln.store import arrow_files, build, folder, shards
+from tensorkiln.store.plan import read_plan
+from tensorkiln.store.planner import install_plan
+from tensorkiln.store.recovery import published_catalogue
+from tensorkiln.store.update import fresh_plan
+from tensorkiln.store.verify import verify
+from tensorkiln.vision.demo import write_demo
+from tests.store.toy import contents, flip_bit, place_of
+from tests.tiny import PROMPTS, assert_holds
+
+ROWS = {"a": "ant", "b": "bear", "c": "camel", "d": "donkey", "e": "echidna", "f": "flamingo"}
+
+
+def failed(run):
+    checks = run.json["checks"]
+    return {check["name"]: check["offenders"] for check in checks if not check["passed"]}
+
+
+@pytest.mark.parametrize(
+    ("harm", "encoded"), [("deleted", ["camel", "donkey"]), ("cut", ["donkey"])]
+)
+def test_the_next_run_rebuilds_just_a_lost_shard(toy, harm, encoded):
+    toy.update(ROWS)
+    shard, offset = place_of(toy.root, "d")
+    others = {path: path.stat().st_ino for path in toy.root.glob("shard-*") if path != shard}
+    shard.unlink() if harm == "deleted" else os.truncate(shard, offset + 1)
+    with pytest.raises(KilnError, match=f"{shard.name} is .*'d'.*cache repair"):
+        Cache(toy.root).get("d")
+    assert toy.update(ROWS)["shards"] == 1
+    assert toy.encoded == encoded
+    assert others == {path: path.stat().st_ino for path in others}
+    toy.assert_holds(ROWS)
+
+
+def test_a_flipped_bit_is_named_and_only_its_prompt_encoded(embed, cli, tiny_model, tmp_path):
+    out = tmp_path / "cache"
+    embed(PROMPTS, "--shard-size", 3)
+    assert cli("cache", "verify", out, "--json").json["rows"] == 7
+    shard, offset = place_of(out, "hen")
+    flip_bit(shard, offset + 5)
+    (tmp_path / "prompts.jsonl").unlink()
+
+    with pytest.raises(KilnError, match="checksum, so 'hen'"):
+        Cache(out, verify=True).get("hen")
+    before = contents(out)
+    assert cli("cache", "repair", out, "--dry-run", "--json").json["ids"] == ["hen"]
+    assert contents(out) == before
+    found = cli("cache", "verify", out, "--json", status=1)
+    assert failed(found) == {"shards_whole": [shard.name], "tensors_intact": ["hen"]}
+    assert "'hen'" in found.err
+    assert "Encoded 1 and copied 2" in cli("cache", "repair", out, "--compute-dtype", "float32").out
+    assert_holds(Cache(out, verify=True), tiny_model(), PROMPTS)
+    cli("cache", "verify", out)
+    assert "nothing to repair" in cli("cache", "repair", out).out
+
+
+def test_a_media_cache_is_repaired_from_its_files(cli, tmp_path):
+    write_demo(tmp_path)
+    out, images = tmp_path / "cache", tmp_path / "media/shapes"
+    flags = ["--model", tmp_path / "models/random-ming", "--media", images, "--out", out]
+    cli("embed-media", *flags, "--max-pixels", 4096, "--compute-dtype", "float32")
+    right = Cache(out).get("square.jpg")
+    flip_bit(*place_of(out, "square.jpg"))
+    (images / "square.jpg").rename(tmp_path / "away")
+    assert "square.jpg" in cli("cache", "repair", out, status=1).err
+    assert len(Cache(out)) == 4
+    (tmp_path / "away").rename(images / "square.jpg")
+    assert cli("cache", "repair", out, "--compute-dtype", "float32", "--json").json["encoded"] == 1
+    torch.testing.assert_close(Cache(out, verify=True).get("square.jpg"), right)
+    assert cli("cache", "info", out, "--json").json["pipeline"] == "media"
+
+
+def test_a_repaired_cache_is_still_fresh(toy):
+    toy.update(ROWS)
+    flip_bit(*place_of(toy.root, "a"))
+    toy.repair()
+    assert fresh_plan(toy.pipeline, toy.settings(ROWS))
+
+
+def test_the_same_shard_can_be_damaged_twice(toy):
+    toy.update({"a": "ant"})
+    for _ in range(2):
+        flip_bit(*place_of(toy.root, "a"))
+        verify(toy.folder, mark=True)
+        toy.update({"a": "ant"})
+        toy.assert_holds({"a": "ant"})
+    assert len(list(toy.root.glob("shard-*"))) == 1
+
+
+def test_a_stop_just_before_a_shard_replaces_its_damaged_self(toy, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    toy.update({"a": "ant"})
+    flip_bit(*place_of(toy.root, "a"))
+    verify(toy.folder, mark=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "commit", stop)
+        with pytest.raises(KeyboardInterrupt):
+            toy.update({"a": "ant"})
+    toy.update({"a": "ant"})
+    toy.assert_holds({"a": "ant"})
+
+
+def test_known_damage_survives_a_chmod(toy):
+    toy.update(ROWS)
+    shard, offset = place_of(toy.root, "a")
+    flip_bit(shard, offset)
+    verify(toy.folder, mark=True)
+    shard.chmod(0o640)
+    toy.update(ROWS)
+    toy.assert_holds(ROWS)
+
+
+def test_a_shard_restored_from_a_backup_needs_no_work(toy):
+    toy.update(ROWS)
+    shard, offset = place_of(toy.root, "a")
+    flip_bit(shard, offset)
+    verify(toy.folder, mark=True)
+    flip_bit(shard, offset)
+    assert toy.repair().copied == 0
+    assert toy.update(ROWS)["shards"] == 0
+
+
+def test_damage_is_never_copied(toy):
+    toy.update(ROWS)
+    flip_bit(*place_of(toy.root, "a"))
+    with pytest.raises(KilnError, match="Run again"):
+        toy.update(ROWS | {"twin": "ant"})
+    toy.update(ROWS | {"twin": "ant"})
+    assert toy.encoded == []
+    toy.assert_holds(ROWS | {"twin": "ant"})
+
+
+def test_a_damaged_dead_row_does_not_come_back(toy):
+    toy.update(ROWS)
+    place = place_of(toy.root, "a")
+    toy.update({"z": "zebra"})
+    flip_bit(*place)
+    assert verify(toy.folder, mark=True).unneeded == [place[0].name]
+    toy.update(ROWS)
+    assert toy.encoded == ["ant"]
+    toy.assert_holds(ROWS)
+
+
+def test_a_damaged_header_costs_no_encoding_even_without_the_inventory(toy):
+    toy.update(ROWS)
+    flip_bit(place_of(toy.root, "a")[0], 30)
+    toy.folder.inventory.unlink()
+    assert (toy.repair().copied, toy.encoded) == (2, [])
+    toy.assert_holds(ROWS)
+
+
+@pytest.mark.parametrize("command", ["run", "repair"])
+@pytest.mark.parametrize(
+    "lost",
+    [
+        [".kiln/catalogue-*"],
+        ["index.json"],
+        [".kiln/catalogue-*", "index.json"],
+        [".kiln/head.json", "index.json"],
+        [".kiln"],
+    ],
+    ids=" ".join,
+)
+def test_lost_records_come_back_with_nothing_encoded(toy, lost, command):
+    toy.update(ROWS)
+    toy.update(ROWS | {"a": "an edit"})
+    live = {id: text for id, text in ROWS.items() if id != "b"}
+    version = toy.update(live)["version"]
+    for path in (path for pattern in lost for path in list(toy.root.glob(pattern))):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    # The other ids are in no source now, so only the cache can remember them.
+    toy.update({"c": "camel"}, prune=False) if command == "run" else toy.repair()
+    assert toy.encoded == []
+    toy.assert_holds(live)
+    assert Cache(toy.root).version == version
+
+
+def test_with_only_shards_left_the_sources_decide(toy, cli):
+    toy.update(ROWS)
+    toy.update(ROWS | {"a": "an edit"})
+    shutil.rmtree(toy.folder.kiln)
+    toy.folder.index.unlink()
+    for command in ("gc", "repair"):
+        assert "not encoded again" in cli("cache", command, toy.root, status=2).err
+    live = {id: text for id, text in ROWS.items() if id != "b"}
+    assert toy.update(live, prune=False)["shards"] == 0
+    toy.assert_holds(live)
+
+
+def test_a_lost_catalogue_and_a_lost_shard_lose_no_id(toy):
+    version = toy.update(ROWS)["version"]
+    place_of(toy.root, "a")[0].unlink()
+    toy.folder.catalogue(version).unlink()
+    toy.repair()
+    assert toy.encoded == ["ant", "bear"]
+    toy.assert_holds(ROWS)
+
+
+def test_verify_sees_a_flipped_bit_in_the_catalogue_and_the_index(toy, cli):
+    catalogue = toy.folder.catalogue(toy.update(ROWS)["version"])
+    flip_bit(catalogue, catalogue.read_bytes().index(b"flamingo"))
+    flip_bit(toy.folder.index, 2)
+    found = failed(cli("cache", "verify", toy.root, "--json", status=1))
+    assert found.keys() == {"catalogue_intact", "index_matches"}
+    with pytest.raises(KilnError, match="cache repair"):
+        Cache(toy.root, verify=True)
+    assert toy.repair().restored == ["catalogue", "index.json"]
+    assert Cache(toy.root).info("f")["source"] == "flamingo"
+    toy.assert_holds(ROWS)
+
+
+def test_no_flipped_bit_in_an_arrow_file_passes_for_sound(toy):
+    toy.update({"a": "ant"})
+    path = toy.folder.inventory
+    for offset in range(path.stat().st_size):
+        flip_bit(path, offset)
+        assert arrow_files.map_table(path, verify=True) is None, offset
+        flip_bit(path, offset)
+    assert arrow_files.map_table(path, verify=True)
+
+
+@pytest.mark.parametrize("command", ["info", "verify", "repair", "gc", "tag", "run", "read"])
+def test_a_cache_from_the_future_is_refused_untouched(toy, cli, command):
+    toy.update(ROWS)
+    toy.folder.head.write_text(json.dumps({"format": 2}))
+    before = contents(toy.root)
+    if command in ("run", "read"):
+        with pytest.raises(InputError, match="Upgrade"):
+            toy.update({"z": "zebra"}) if command == "run" else Cache(toy.root)
+    else:
+        assert (
+            "Upgrade" in cli("cache", command, toy.root, *["x"] * (command == "tag"), status=2).err
+        )
+    assert contents(toy.root) == before
+
+
+@pytest.mark.parametrize("part", ["plan", "catalogue", "shard"])
+def test_each_part_carries_its_own_format(toy, monkeypatch, part):
+    if part != "shard":
+        toy.update(ROWS)
+    with monkeypatch.context() as patch:
+        for module in (arrow_files, shards):
+            patch.setattr(module, "FORMAT", folder.FORMAT + 1)
+        if part == "plan":
+            install_plan(toy.folder, read_plan(toy.folder))
+        elif part == "catalogue":
+            toy.folder.catalogue(Cache(toy.root).version).unlink()
+            published_catalogue(toy.folder, restore=True)
+        else:
+            toy.update(ROWS)
+            shutil.rmtree(toy.folder.kiln)
+    before = contents(toy.root)
+    with pytest.raises(InputError, match=f"{part}.* has format version 2"):
+        toy.update({"z": "zebra"})
+    assert contents(toy.root) == before

@@ -1,0 +1,54 @@
+"""The real command line, which signals itself at a chosen moment. torchrun runs this as its script.
+
+Moments are counted in changes to the output folder, so that they fall where the command works
+however busy the machine is. A delay after the change reaches the moments in between.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from tensorkiln.cli import main
+
+_CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.chmod"}
+
+
+def run(aim):
+    notes, rank = Path(aim["notes"]), int(os.environ.get("RANK", 0))
+    (notes / f"{os.getpid()}.pid").touch()
+    while len(list(notes.glob("*.pid"))) < int(os.environ.get("WORLD_SIZE", 1)):
+        time.sleep(0.005)  # so that "all ranks" can find them all
+    changes, launcher = 0, os.getppid()
+
+    def fire():
+        (notes / "fired").write_text(str(time.time()))
+        ranks = [int(path.stem) for path in notes.glob("*.pid") if int(path.stem) != os.getpid()]
+        targets = {"launcher": [launcher], "all ranks": [launcher, *ranks, os.getpid()]}
+        for process in targets.get(aim["target"], [os.getpid()]):
+            try:
+                os.kill(process, aim["signal"])
+            except ProcessLookupError:
+                continue
+
+    def count(event, arguments):
+        nonlocal changes
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event in _CHANGES) and str(arguments[0]).startswith(aim["folder"]):
+            changes += 1
+            if changes == aim["change"] and rank == aim["rank"]:
+                threading.Timer(aim["delay"], fire).start() if aim["delay"] else fire()
+
+    sys.addaudithook(count)
+    try:
+        main.run()
+    except SystemExit as end:
+        (notes / f"changes-{rank}").write_text(str(changes))
+        if end.code:
+            raise
+
+
+if __name__ == "__main__":
+    run(json.loads(os.environ["FAULT_AIM"]))
