@@ -17,6 +17,9 @@ from tensorkiln.store.publish import is_published
 from tensorkiln.store.status import cache_status
 from tensorkiln.store.update import forecast, outcome, required_plan
 
+# Dagster lists every partition again for each one in a range that is given metadata.
+_MAX_RANGE = 1000
+
 
 def cache_workflow(steps: CacheSteps, sources: Sequence[Source], project: Project) -> Workflow:
     name, folder, planned = steps.name, steps.folder, {PLANNED_TAG: "true"}
@@ -28,8 +31,11 @@ def cache_workflow(steps: CacheSteps, sources: Sequence[Source], project: Projec
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         plan = required_plan(folder)
-        # Publishing builds whatever lies outside this range.
-        if stretch := last_stretch(keys(instance), set(map(str, steps.behind(instance, plan)))):
+        # Publishing builds whatever no range covers, and reports those shards itself.
+        behind = set(map(str, steps.behind(instance, plan)))
+        if len(behind) > _MAX_RANGE:
+            return [Run(f"{name}_publish", planned)]
+        if stretch := last_stretch(keys(instance), behind):
             return [Run(f"{name}_build", planned | range_tags(*stretch))]
         event = instance.get_latest_materialization_event(cache)
         shown = event.asset_materialization if event else None
