@@ -32,7 +32,7 @@ def snapshot_table(plan: Plan) -> dict[str, Any]:
         for item in plan.items
         if item.state != "fresh"
     ]
-    counts = Counter(item.state for item in plan.items)
+    counts = Counter(str(item.state) for item in plan.items)
     return {"dagster/row_count": len(plan.wanted), **counts} | (
         {"not fresh": table(rows)} if rows else {}
     )

@@ -1,7 +1,6 @@
 """A probe dataset: snapshots -> their table -> the items -> the manifest -> the report."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import dagster as dg
 
@@ -23,23 +22,21 @@ from tensorkiln.probes.publish import publish
 from tensorkiln.probes.report import report as write_report
 from tensorkiln.resources import lease
 
+_CODE_VERSION = f"probes-{DATASET_VERSION}"
 _MANIFEST_CHECKS = {"every_item_good": "Every item is built and has passed."} | DATASET_CHECKS
 
 
 def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
     table_key, items_key, manifest_key = map(steps.key, ("snapshot_table", "items", "manifest"))
-    common: dict[str, Any] = {
-        "group_name": steps.name,
-        "code_version": f"probes-{DATASET_VERSION}",
-        "required_resource_keys": {lease.KEY},
-    }
 
     @dg.asset(
         key=table_key,
         description="Each family and prompt: fresh, to be built or waiting, and why.",
         deps=[source.key for source in steps.sources],
         kinds={"python"},
-        **common,
+        group_name=steps.name,
+        code_version=_CODE_VERSION,
+        required_resource_keys={lease.KEY},
     )
     @reported
     def table(context: dg.AssetExecutionContext) -> Events:
@@ -58,7 +55,9 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         check_specs=_specs(items_key, ITEM_CHECKS),
         partitions_def=steps.partitions,
         backfill_policy=dg.BackfillPolicy.single_run(),
-        **common,
+        group_name=steps.name,
+        code_version=_CODE_VERSION,
+        required_resource_keys={lease.KEY},
     )
     @reported
     def items(context: dg.AssetExecutionContext) -> Events:
@@ -88,7 +87,9 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         deps=[table_key, items_key],
         kinds={"json"},
         check_specs=_specs(manifest_key, _MANIFEST_CHECKS),
-        **common,
+        group_name=steps.name,
+        code_version=_CODE_VERSION,
+        required_resource_keys={lease.KEY},
     )
     @reported
     def manifest(context: dg.AssetExecutionContext) -> Events:
@@ -111,7 +112,9 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         description="By family and role: feature norms, and cosines between steps and chunks.",
         deps=[manifest_key],
         kinds={"parquet", "matplotlib"},
-        **common,
+        group_name=steps.name,
+        code_version=_CODE_VERSION,
+        required_resource_keys={lease.KEY},
     )
     @reported
     def report(context: dg.AssetExecutionContext) -> Events:

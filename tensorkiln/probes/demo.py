@@ -55,7 +55,7 @@ def write_hy_worldplay(root: Path, prompt_id: int, width: int) -> Path:
         chunks=chunks,
         steps=steps,
         timesteps=np.linspace(1000, 700, _STEPS),
-        coords=regular_grid(3, 30, 52, max_tokens=240),
+        coords=regular_grid((3, 30, 52), max_tokens=240),
     )
     return path
 

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def regular_grid(frames: int, height: int, width: int, max_tokens: int) -> NDArray[np.int64]:
+def regular_grid(grid: tuple[int, ...], max_tokens: int) -> NDArray[np.int64]:
     """`[tokens, 3]`: the frame, row and column of each token."""
+    frames, height, width = grid
     rows, columns = height, width
     if frames * height * width > max_tokens:
         per_frame = max(1, max_tokens // frames)

@@ -71,7 +71,7 @@ def normalise(
         raise RefusedError({check: f"{path} {text}" for check, text in problems.items()})
 
     timesteps = family.timesteps or snapshot.timesteps
-    coords = regular_grid(*family.grid, settings.max_tokens) if family.grid else snapshot.coords
+    coords = regular_grid(family.grid, settings.max_tokens) if family.grid else snapshot.coords
     content = {
         "prompt_id": prompt_id,
         "prompt": f"prompt_{prompt_id:04d}" if snapshot.prompt is None else snapshot.prompt,

@@ -19,13 +19,13 @@ class Family(Settings):
     """The folder that the recorder wrote."""
     layout: Layout
     """The recorder whose file format these snapshots have."""
-    layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=4, max_length=4)]
     """The layers that play the roles early, middle, late and final."""
     variant: str
     """Stored in every item as `model_variant`."""
     timesteps: tuple[float, ...] | None = None
     """The denoising timesteps. Optional for the hy_worldplay layout, which records its own."""
-    grid: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    grid: Annotated[tuple[PositiveInt, ...], Field(min_length=3, max_length=3)] | None = None
     """A chunk's latent frames, height and width. Optional for the hy_worldplay layout too."""
 
     @model_validator(mode="after")

@@ -18,11 +18,13 @@ def probe_status(name: str, settings: ProbeSettings) -> Status:
         require_prompts(planned)
     except KilnError as error:
         return Status("blocked", [str(error)])
-    counts = {"items": len(planned.wanted), **Counter(item.state for item in planned.items)}
+    counts = {"items": len(planned.wanted), **Counter(str(item.state) for item in planned.items)}
     reasons = grouped([item for item in planned.items if item.state != "fresh"])
     failed = [c.detail for c in dataset_checks(planned.wanted) if c.blocking and not c.passed]
     if failed or "refused" in counts or "absent" in counts:
-        return Status("blocked", reasons + failed, "mend or remove these snapshots", counts)
+        return Status(
+            "blocked", reasons + failed, "mend these snapshots, or leave them out", counts
+        )
     if all(item.state == "fresh" for item in planned.wanted):
         if not is_published(planned):
             reasons.append("the manifest lists other items or folders")
