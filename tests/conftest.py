@@ -1,17 +1,20 @@
 import functools
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import settings
 
 from tensorkiln.cli.main import main
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the gpu tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @dataclass
