@@ -4,6 +4,8 @@ One pass spread over all cores waits for the slowest of them after each of its t
 operations. Passes side by side never wait for each other.
 """
 
+import ctypes
+import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -15,6 +17,9 @@ from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD (at its largest).
+_MALLOC_OPTIONS = {-1: 512 << 20, -2: 64 << 20, -3: 32 << 20}
 
 _lane = threading.local()
 _libraries = cache(ThreadpoolController)
@@ -31,6 +36,7 @@ def in_lanes(
     if device.type != "cpu" or not items:
         yield from map(work, items)
         return
+    _keep_freed_memory()
     threads, abandoned = torch.get_num_threads(), threading.Event()
     lanes = min(threads, len(items))
 
@@ -53,3 +59,11 @@ def stop_if_abandoned() -> None:
     """Long work calls this now and then, so that Ctrl-C does not wait for its end."""
     if hasattr(_lane, "abandoned") and _lane.abandoned.is_set():
         raise CancelledError
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """By default each layer's tensors go back to the kernel, and are faulted in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

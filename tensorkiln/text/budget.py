@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 from transformers import PreTrainedConfig
 
-_CPU_TOKENS = 1024
+_CPU_TOKENS = 512
 # Enough to fill any GPU.
 _MAX_GPU_TOKENS = 16_384
 # A generous bound on a pass's live tensors, in hidden states a token.

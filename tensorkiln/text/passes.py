@@ -24,7 +24,7 @@ from tensorkiln.text.tree_attention import allow_trees, tree_inputs
 
 # Copying the prefix's cache for each row costs more than a short prefix saves.
 _MIN_PREFIX_SHARE = 0.2
-_MAX_CHUNK_TOKENS = 48
+_MAX_CHUNK_TOKENS = 32
 
 
 @dataclass(frozen=True)

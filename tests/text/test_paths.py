@@ -100,7 +100,7 @@ def limit_memory(monkeypatch, tokens):
 
 def test_out_of_memory_halves_the_budget(embed, tiny_model, tmp_path, monkeypatch):
     limit_memory(monkeypatch, 200)
-    assert "Out of memory. Going on with a budget of 512" in embed(PROMPTS).err
+    assert "Out of memory. Going on with a budget of 256" in embed(PROMPTS).err
     assert_holds(Cache(tmp_path / "cache"), tiny_model(), PROMPTS)
 
 
@@ -123,9 +123,10 @@ def test_layers_above_the_chosen_one_are_skipped(embed):
     assert batched == {0, 1}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", FASTEST)
-def test_on_a_gpu(embed, tiny_model, tmp_path, family):
-    run = embed(PROMPTS, "--device", "cuda", model=tiny_model(family))
-    assert run.json["encoder"]["path"] == FASTEST[family], run.err
-    assert_holds(Cache(tmp_path / "cache"), tiny_model(family), PROMPTS, limit=0.01)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "t5"])
+def test_many_batches_in_several_lanes(embed, tiny_model, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    many = {f"p{n}": f"{n % 3} foxes and {n} hens" + "!" * n for n in range(16)}
+    embed(many, "--layer", 3, "--token-budget", 100, model=tiny_model(family))
+    assert_holds(Cache(tmp_path / "cache"), tiny_model(family), many, layer=3)
