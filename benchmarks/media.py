@@ -144,13 +144,13 @@ def main():
     parser.add_argument("--folder", type=Path, help="keeps the 1.9 GB of weights for the next run")
     parser.add_argument("--depth", type=int, default=Architecture().depth)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--images", type=int, help="default: 10 on a CPU, 2,000 on a GPU")
-    parser.add_argument("--bfloat16-images", type=int, help="default: 2 on a CPU, else all")
+    parser.add_argument("--images", type=int, help="default: 7 on a CPU, 2,000 on a GPU")
+    parser.add_argument("--bfloat16-images", type=int, help="default: 1 on a CPU, else all")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
-    options.images = options.images or (10 if on_cpu else 2000)
+    options.images = options.images or (7 if on_cpu else 2000)
     if options.bfloat16_images is None:
-        options.bfloat16_images = 2 if on_cpu else options.images
+        options.bfloat16_images = 1 if on_cpu else options.images
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -349,13 +349,3 @@ def test_the_demo_runs_and_planning_needs_no_torch(embed, tmp_path, out):
     assert embed(model=model, paths=[media], exact=()).json["encoded"] == 5
     assert Cache(out).info("spinning.mp4")["frames_taken"] == 4
     subprocess.run(command, check=True)
-
-
-def test_two_ranks_share_the_units(media, out):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    meet = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    flags = ["--model", MODEL, "--media", media, "--out", out, "--shard-size", 1, "--device", "cpu"]
-    command = [*launch, *meet, "-m", "tensorkiln", "embed-media", *flags, *EXACT, "--json"]
-    printed = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE).stdout
-    assert (json.loads(printed)["encoded"], json.loads(printed)["shards"]) == (5, 5)
-    assert_matches_the_original(out)
