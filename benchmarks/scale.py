@@ -86,13 +86,11 @@ def measure(folder, rows):
     kept = [path for path, at in parsed.items() if path.exists() and path.stat().st_mtime_ns == at]
     assert len(kept) == rows // ROWS_A_FILE
     read = run("-m", "benchmarks.scale", "read", folder / "cache")
-    verified = run("-m", "tensorkiln", "cache", "verify", folder / "cache", "--json")
     print(f"{rows:,} prompts in {added['total_shards']:,} shards")
     print(f"  nothing changed: {statistics.median(one['wall'] for one in idle):.2f} s")
     print(f"  100 prompts added: {added['wall']:.1f} s, {added['peak_gb']:.2f} GB")
     print(f"  open: {read['open_ms']:.1f} ms; a worker's memory: {read['private_mb']:.1f} MB")
-    print(f"  random reads/s: {read['rates']}")
-    print(f"  verify: {verified['wall']:.1f} s, {verified['peak_gb']:.2f} GB", flush=True)
+    print(f"  random reads/s: {read['rates']}", flush=True)
 
 
 def private_bytes():

@@ -7,10 +7,10 @@ not recorded, so the plan queues it like any missing row.
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -79,39 +79,29 @@ def adopt(pipeline: Pipeline, settings: CacheSettings, *, dry_run: bool = False)
         earlier = read_plan(folder, verify=True)
         survey = take_survey(pipeline, settings, earlier.job if earlier else {}, dry_run=dry_run)
         done = Adoption(len(survey.rows), dropped=_dropped(index, survey, settings))
-        listed = survey.rows.filter(pc.is_in(survey.rows["id"], pa.array(list(index), TEXT)))
-        files = pa.array((index[id] for id in values(listed["id"])), TEXT).dictionary_encode()
-        measures, names = survey.measure(listed), files.dictionary.to_pylist()
-        encoder = cache(lambda: pipeline.load_encoder(survey.job, settings, trial))
-        unit = unused_unit(folder, take_inventory(folder, save=False), earlier)
-        present = folder.shard_sizes()
         if not dry_run:
             remove(folder.inventory)  # it would repeat records that are about to change
-
-        with progress("Checking", len(names), "shards") as advance:
-            for number, own in members(numbers(files.indices)).items():
-                advance(1)
-                name, records = names[number], listed.take(own).to_pylist()
-                rows = [
-                    Row(row["id"], row["key"], row["source"], *measure)
-                    for row, at in zip(records, own, strict=True)
-                    if not isinstance(measure := measures[at], Refusal)
-                ]
-                if SHARD_NAME.fullmatch(name):
-                    done.adopted += len(rows) * (name in present)
-                    continue
-                header = read_header(folder.root / name) if name in present else None
-                if header and header.file_bytes != present[name]:
-                    header = None
-                rows = _well_shaped(name, header, rows, survey.layout, done)
-                if header and rows and not dry_run:
-                    trial = sorted(rows[:SAMPLED_ROWS], key=lambda row: row.length)
-                    about = _about(pipeline, survey) | {"unit": unit + number}
-                    rows = _take_over(folder, name, header, rows, about, encoder, done)
-                if not rows and not dry_run:
-                    remove(folder.adopted / f"{name}.json")
-                done.adopted += len(rows)
-                done.shards += bool(rows)
+        unit = unused_unit(folder, take_inventory(folder, save=False), earlier)
+        present, load_encoder = folder.shard_sizes(), None
+        for number, (name, rows) in enumerate(_by_shard(index, survey), start=unit):
+            if SHARD_NAME.fullmatch(name):  # ours, from before `.kiln` was lost
+                done.adopted += len(rows) * (name in present)
+                continue
+            header = read_header(folder.root / name) if name in present else None
+            if header and header.file_bytes != present[name]:
+                header = None
+            passed = _well_shaped(name, header, rows, survey.layout, done)
+            if header and passed and not dry_run:
+                trial = sorted(passed[:SAMPLED_ROWS], key=lambda row: row.length)
+                load_encoder = load_encoder or cache(
+                    partial(pipeline.load_encoder, survey.job, settings, trial)
+                )
+                about = _about(pipeline, survey) | {"unit": number}
+                passed = _take_over(folder, name, header, passed, about, load_encoder, done)
+            if name in present and not (passed or dry_run):
+                remove(folder.adopted / f"{name}.json")
+            done.adopted += len(passed)
+            done.shards += bool(passed)
 
         if not done.adopted:
             problems = [f"{id!r}: {why}" for id, why in done.failed.items()]
@@ -146,6 +136,22 @@ def _dropped(index: dict[str, str], survey: Survey, settings: CacheSettings) -> 
             "leave them out."
         )
     return len(unknown)
+
+
+def _by_shard(index: dict[str, str], survey: Survey) -> Iterator[tuple[str, list[Row]]]:
+    """Each file that the index names, with the wanted rows that it is said to hold."""
+    listed = survey.rows.filter(pc.is_in(survey.rows["id"], pa.array(list(index), TEXT)))
+    files = pa.array((index[id] for id in values(listed["id"])), TEXT).dictionary_encode()
+    listed, measures = listed.combine_chunks(), survey.measure(listed)
+    with progress("Checking", len(files.dictionary), "shards") as advance:
+        for number, own in members(numbers(files.indices)).items():
+            rows = [
+                Row(row["id"], row["key"], row["source"], *measure)
+                for row, at in zip(listed.take(own).to_pylist(), own.tolist(), strict=True)
+                if not isinstance(measure := measures[at], Refusal)
+            ]
+            yield files.dictionary[number].as_py(), rows
+            advance(1)
 
 
 def _about(pipeline: Pipeline, survey: Survey) -> Json:
@@ -188,7 +194,8 @@ def _take_over(
     if earlier and same and [row for row, _ in earlier.rows] == rows:
         return rows  # checked by a run that was stopped
 
-    before, described, sample = stamp_before_reading(path), {}, []
+    before, described = stamp_before_reading(path), {}
+    sample: list[tuple[Row, Tensor]] = []
     with path.open("rb", buffering=0) as file:
         for row in random.Random(name).sample(rows, len(rows)):
             count = row.length * layout.token_bytes

@@ -71,4 +71,5 @@ def read_catalogue(
     if mapped is None:
         return None
     rows, about = mapped
-    return Catalogue(rows, **about | {"layout": Layout(**about["layout"])})
+    about.update(layout=Layout(**about["layout"]))
+    return Catalogue(rows, **about)

@@ -1,5 +1,6 @@
 """gc: delete what no version needs, and repack shards that are mostly dead or tiny."""
 
+import os
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -147,11 +148,9 @@ def _why_kept(
 
 
 def _lock_out_readers(folder: Folder, version: str, stack: ExitStack) -> bool:
-    try:
-        file = folder.catalogue(version).open("r+b")  # NFS locks alone only what is writable
-    except OSError:
-        file = folder.catalogue(version).open("rb")
-    return try_lock(stack.enter_context(file).fileno())
+    path = folder.catalogue(version)
+    mode = "r+b" if os.access(path, os.W_OK) else "rb"  # NFS locks alone only what is writable
+    return try_lock(stack.enter_context(path.open(mode)).fileno())
 
 
 def _unfinished_plan(folder: Folder) -> Plan | None:

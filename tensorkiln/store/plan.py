@@ -87,7 +87,8 @@ def read_plan(folder: Folder, *, verify: bool = False) -> Plan | None:
         return None
     rows, about = mapped
     units = {int(number): Unit(**unit) for number, unit in about["units"].items()}
-    return Plan(rows, **about | {"layout": Layout(**about["layout"]), "units": units})
+    about.update(layout=Layout(**about["layout"]), units=units)
+    return Plan(rows, **about)
 
 
 def write_receipt(folder: Folder, receipt: Receipt) -> None:

@@ -8,8 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
+
+import pyarrow as pa
 
 from tensorkiln.core.atomic import require_space
 from tensorkiln.core.locks import opened_lock, try_lock
@@ -33,11 +35,12 @@ def build_units(
     units = [plan.units[number] for wave in waves for number in wave]
     if not units:
         return
+    pa.default_memory_pool().release_unused()  # what planning used is needed for the model
     require_space(folder.root, sum(unit.bytes for unit in units))
     folder.staging.mkdir(parents=True, exist_ok=True)
     builder = Builder(folder, plan, partial(pipeline.load_encoder, plan.job, settings))
-    title = "Encoding" if world_size() == 1 else f"Encoding (rank {rank()})"
-    with progress(title, sum(unit.rows for unit in units), pipeline.noun) as advance:
+    shown = progress("Encoding", sum(unit.rows for unit in units), pipeline.noun)
+    with nullcontext(lambda _: None) if rank() else shown as advance:
         for wave in waves:
             _build_wave(folder, plan, builder, wave, advance)
 
@@ -100,7 +103,20 @@ def _claims(
             else:
                 busy = 0
                 yield unit, claim
+                if rank() == 0 and world_size() > 1:
+                    _count_others_units(folder, plan, queue, advance)
         if queue and busy >= len(queue):
             on_idle()
             time.sleep(_POLL_SECONDS)
             busy = 0
+
+
+def _count_others_units(folder: Folder, plan: Plan, queue: deque[int], advance: Advance) -> None:
+    """Drop them from the queue now, so that the progress shown is that of all ranks."""
+    noted = {int(path.stem.partition("-")[2]) for path in folder.work.glob(f"{plan.id}-*.json")}
+    for _ in range(len(queue)):
+        unit = queue.popleft()
+        if unit in noted and read_receipt(folder, plan, unit):
+            advance(plan.units[unit].rows)
+        else:
+            queue.append(unit)

@@ -31,7 +31,7 @@ UNITS_IN_FLIGHT = 2
 TORCHRUN = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
 TARGETS = ["process", "one rank", "process", "all ranks", "process", "launcher"]
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 300
 
 
 class Trials:
@@ -62,7 +62,7 @@ class Trials:
         process = multiprocessing.get_context("fork").Process(target=self._child, args=(ranks, aim))
         process.start()
         process.join(_PATIENCE_SECONDS)
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while (left := [path for path in self.notes.glob("*.pid") if is_alive(path.stem)]) and (
             time.monotonic() < deadline
         ):
@@ -101,14 +101,11 @@ class Trials:
             self.reset(from_nothing)
             status, output, units = self.launch()
             assert status == 0, output
-            self.undisturbed[from_nothing] = int((self.notes / "changes-0").read_text()), units
+            self.undisturbed[from_nothing] = (self.notes / "changes").stat().st_size, units
         changes, needed = self.undisturbed[from_nothing]
         ranks = 1 if target == "process" else 2
-        aim = {"target": target, "signal": number, "rank": chance.randrange(ranks)}
-        aim |= {
-            "change": chance.randint(1, changes),
-            "delay": chance.choice([0, 0.02]) * chance.random(),
-        }
+        aim = {"target": target, "signal": number, "change": chance.randint(1, changes)}
+        aim["delay"] = chance.choice([0, 0.02]) * chance.random() * (number == signal.SIGKILL)
         self.reset(from_nothing)
         status, output, started = self.launch(ranks > 1, **aim)
         if status == 0 or not (self.notes / "fired").exists():

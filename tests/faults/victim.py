@@ -17,11 +17,12 @@ _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.chm
 
 
 def run(aim):
-    notes, rank = Path(aim["notes"]), int(os.environ.get("RANK", 0))
+    notes = Path(aim["notes"])
     (notes / f"{os.getpid()}.pid").touch()
     while len(list(notes.glob("*.pid"))) < int(os.environ.get("WORLD_SIZE", 1)):
         time.sleep(0.005)  # so that "all ranks" can find them all
-    changes, launcher = 0, os.getppid()
+    launcher = os.getppid()
+    changes = os.open(notes / "changes", os.O_WRONLY | os.O_CREAT | os.O_APPEND)  # of all ranks
 
     def fire():
         (notes / "fired").write_text(str(time.time()))
@@ -34,19 +35,17 @@ def run(aim):
                 continue
 
     def count(event, arguments):
-        nonlocal changes
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if (writes or event in _CHANGES) and str(arguments[0]).startswith(aim["folder"]):
-            changes += 1
-            if changes == aim["change"] and rank == aim["rank"]:
+            os.write(changes, b".")
+            if os.lseek(changes, 0, os.SEEK_CUR) == aim["change"]:
                 threading.Timer(aim["delay"], fire).start() if aim["delay"] else fire()
 
     sys.addaudithook(count)
     try:
         main.run()
     except SystemExit as end:
-        (notes / f"changes-{rank}").write_text(str(changes))
-        if end.code:
+        if end.code:  # torchrun waits for its script to return
             raise
 
 
