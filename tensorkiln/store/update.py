@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove
 from tensorkiln.core.errors import KilnError, listing
-from tensorkiln.core.locks import holding_as_team
+from tensorkiln.core.locks import holding_as_team, opened_lock, try_lock
 from tensorkiln.core.progress import log
 from tensorkiln.core.ranks import launch_id, rank
 from tensorkiln.store.folder import Folder
@@ -20,6 +20,9 @@ from tensorkiln.store.publish import is_published, publish, skipped_rows
 from tensorkiln.store.recovery import require_ours
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.worker import build_units
+
+_WAIT_FOR_RANK_0_SECONDS = 10
+_POLL_SECONDS = 0.1
 
 
 def writing(
@@ -57,18 +60,36 @@ def update(
         result = forecast(pipeline, folder, plan)
     else:
         team = launch_id(settings.model_dump(mode="json"))
-        with writing(folder, team, lambda: plan_cache(pipeline, settings, rebuild=rebuild)):
-            plan = required_plan(folder)
-            result, pending = forecast(pipeline, folder, plan), pending_units(folder, plan)
+        with writing(folder, team, lambda: _begin(pipeline, settings, rebuild=rebuild)):
+            plan, outset = required_plan(folder), folder.record("work/outset")
             build_units(pipeline, settings, plan)
+            _publish_once(folder, plan)
             if rank() == 0:
-                publish(folder, plan)
-                result |= outcome(pipeline, folder, plan, pending)
+                result = outset["forecast"] | outcome(pipeline, folder, plan, outset["pending"])
     if rank():
         return None
     if skipped := skipped_rows(folder, plan):
         log.warning(listing(f"{len(skipped):,} of the inputs are left out:", skipped))
     return result | {"dry_run": dry_run, "seconds": round(time.monotonic() - started, 3)}
+
+
+def _begin(pipeline: Pipeline, settings: CacheSettings, *, rebuild: bool) -> None:
+    """Plan, and note what is to do: other ranks may finish units before rank 0 first looks."""
+    folder, plan = Folder(settings.out), plan_cache(pipeline, settings, rebuild=rebuild)
+    folder.work.mkdir(exist_ok=True)
+    outset = {"forecast": forecast(pipeline, folder, plan), "pending": pending_units(folder, plan)}
+    folder.write_record("work/outset", outset)
+
+
+def _publish_once(folder: Folder, plan: Plan) -> None:
+    """Rank 0 publishes. torchrun does not notice that its node is lost, so then another does."""
+    own_turn = time.monotonic() + (_WAIT_FOR_RANK_0_SECONDS if rank() else 0)
+    with opened_lock(folder.work / "publish.claim") as claim:
+        while time.monotonic() < own_turn or not try_lock(claim):
+            if rank() and is_published(folder, plan):
+                return
+            time.sleep(_POLL_SECONDS)
+        publish(folder, plan)
 
 
 def required_plan(folder: Folder) -> Plan:
