@@ -1,6 +1,7 @@
 """Reading Pipes messages from a file whose writer may be on another node, and may start again."""
 
 import json
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,8 @@ from typing import Any
 
 import dagster as dg
 from dagster_pipes import PipesDefaultMessageWriter, PipesParams
+
+from tensorkiln.core.progress import log
 
 _POLL_SECONDS = 0.5
 
@@ -31,6 +34,9 @@ class MessageFile(dg.PipesMessageReader):
                 for message in self._new_messages():
                     if message["method"] == "closed":
                         closing = message
+                    elif message["method"] == "log":  # our log reaches the run, and a terminal
+                        line = message["params"]
+                        log.log(logging.getLevelNamesMapping()[line["level"]], line["message"])
                     else:
                         handler.handle_message(message)
             if closing:

@@ -118,7 +118,7 @@ def _follow(job: str) -> str:
             if state in _ENDED:
                 break
             if (state, detail) != shown:
-                log.info("Slurm job %s is %s: %s", job, state.lower(), detail)
+                log.info("Slurm job %s is %s%s", job, state.lower(), detail and f": {detail}")
                 shown = state, detail
     except BaseException:
         _cancel(job)
@@ -147,7 +147,7 @@ def _looks(job: str) -> Iterator[tuple[str, str]]:
         state, _, detail = answer.stdout.strip().partition(" ")
         if answer.returncode and "Invalid job id" not in answer.stderr:
             state, detail = _UNREACHABLE, answer.stderr.strip()  # the job itself runs on
-        yield state or _FORGOTTEN, detail.strip("()")
+        yield state or _FORGOTTEN, detail.strip("()").removeprefix("None")
         time.sleep(min(max(shortest, (time.monotonic() - started) / 20), longest))
 
 

@@ -82,6 +82,7 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         write_order(folder, Order(pipeline.name, chosen, units, str(lease.lock)))
 
         def missing() -> set[int]:
+            list(cache.work.glob("*"))  # else NFS may still hold that a new receipt is absent
             return set(pending_units(cache, required_plan(cache))).intersection(units)
 
         injector = dg.PipesFileContextInjector(str(folder / "context"))

@@ -1,0 +1,3 @@
+from tests.platform.conftest import project, train
+
+__all__ = ["project", "train"]
