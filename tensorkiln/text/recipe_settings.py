@@ -1,12 +1,13 @@
 """The fields of a recipe, as flags or as a project file's own recipe."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from tensorkiln.core.settings import Settings
 
 PLACEHOLDER = "{}"
+_BOOLEANS = {"true": True, "false": False}
 
 
 class RecipeSettings(Settings):
@@ -41,6 +42,14 @@ class RecipeSettings(Settings):
         if template not in (None, "chat", "none") and str(template).count(PLACEHOLDER) != 1:
             raise ValueError("Give chat, none, or a text with one {} where the prompt goes.")
         return template
+
+    @field_validator("template_arguments")
+    @classmethod
+    def _switches_are_booleans(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
+        """A flag's value is a string, and to a template the string "false" is true."""
+        return arguments and {
+            name: _BOOLEANS.get(str(value).lower(), value) for name, value in arguments.items()
+        }
 
     @field_validator("layer", mode="before")
     @classmethod
