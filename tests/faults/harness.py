@@ -26,8 +26,6 @@ from torch.distributed import run as torchrun
 
 from tests.faults import scenarios, victim
 
-UNITS_IN_FLIGHT = 2
-"""In one process: one is computed while another is written."""
 TORCHRUN = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
 TARGETS = ["process", "one rank", "process", "all ranks", "process", "launcher"]
@@ -119,7 +117,10 @@ class Trials:
             assert "Traceback" not in output, trial
 
         older, views = {} if from_nothing else self.older, self.scenario.read()
-        assert all(same(view, older) or same(view, self.newer) for view in views), trial
+        for view in views:
+            back = view.keys() - older.keys() if self.scenario.heals else ()
+            healed = older | {name: self.newer[name] for name in back}
+            assert same(view, healed) or same(view, self.newer), trial
         left = "old" if same(views[0], older) else "new"
         status, output, again = self.launch()
         trial += f"\nThe next run:\n{output}"
@@ -127,7 +128,7 @@ class Trials:
         assert "Waiting for" not in output, trial
         assert all(same(view, self.newer) for view in self.scenario.read()), trial
         repeated = started + again - needed
-        assert repeated <= UNITS_IN_FLIGHT * ranks, trial
+        assert repeated <= self.scenario.units_in_flight * ranks, trial
         facts = {"left": left, "repeated": repeated, "seconds_to_stop": round(seconds, 2)}
         return {"scenario": self.name, "target": target, "change": aim["change"], **facts}
 

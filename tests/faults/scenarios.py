@@ -33,6 +33,10 @@ class Scenario:
     ranks: bool = False
     from_nothing: bool = True
     """Whether the command can also start with no `out`."""
+    heals: bool = False
+    """Whether lost rows may come back one shard at a time, each under its old name."""
+    units_in_flight: int = 2
+    """In one process. A cache computes one while it writes another."""
 
 
 def run(*arguments):
@@ -110,7 +114,12 @@ def repair(folder, out):
 
     command = ["cache", "repair", out, "--compute-dtype", "float32"]
     return Scenario(
-        before, command, lambda: read_cache(out), (Builder, "encode"), from_nothing=False
+        before,
+        command,
+        lambda: read_cache(out),
+        (Builder, "encode"),
+        from_nothing=False,
+        heals=True,
     )
 
 
@@ -126,7 +135,8 @@ def probe(folder, out):
         return [{(at, role): one for at, item in items for role, one in item["features"].items()}]
 
     before = [*command, "--max-tokens", 100]
-    return Scenario(lambda: run(*before), command, read, (probe_build, "normalise"))
+    work, in_flight = (probe_build, "normalise"), probe_build._ITEMS_IN_FLIGHT
+    return Scenario(lambda: run(*before), command, read, work, units_in_flight=in_flight)
 
 
 def convert(folder, out):
