@@ -24,7 +24,13 @@ from tensorkiln.text.recipe import Recipe
 from tensorkiln.text.reference import Reference
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.sglang.engine import EngineProcess
-from tensorkiln.text.sglang.options import engine_arguments, place, requests, require_servable
+from tensorkiln.text.sglang.options import (
+    CPU_ENVIRONMENT,
+    engine_arguments,
+    place,
+    requests,
+    require_servable,
+)
 from tensorkiln.text.trial import Verdict, branch, control_error
 
 # States leave the engine as lists of Python floats, at 32 bytes each.
@@ -69,7 +75,7 @@ class SglangEncoder:
         arguments = engine_arguments(
             reference.folder, placement, devices.dtype_name(dtype), settings.tp_size, most_tokens
         )
-        environment = {"SGLANG_USE_CPU_ENGINE": str(int(on_cpu))}
+        environment = CPU_ENVIRONMENT if on_cpu else {}
         about, _ = self._engine.ask(
             "starting", "start", arguments=arguments, environment=environment
         )

@@ -15,6 +15,7 @@ import tempfile
 import threading
 import traceback
 from array import array
+from importlib.metadata import version
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from typing import Any
@@ -39,7 +40,7 @@ class Host:
         import sglang
 
         self._engine = sglang.Engine(**arguments)
-        about = {"sglang": sglang.__version__}
+        about = {"sglang": sglang.__version__, "torch": version("torch")}
         if arguments["device"] == "cuda":
             import torch
 

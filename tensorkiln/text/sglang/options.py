@@ -1,5 +1,6 @@
 """What the engine can serve, and how it is set up for that. No model and no torch."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ _SERVED_FIELDS = {
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Room for the one new token, and for the few that the scheduler keeps back.
 _SPARE_TOKENS = 16
+# A CUDA build of torch brings NCCL, and several ranks would try it even on a CPU.
+CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
 
 
 def require_servable(settings: EmbedSettings, recipe: Recipe, config: dict[str, Any]) -> None:
@@ -93,6 +96,7 @@ def engine_arguments(
     if placement.device == "cpu":
         arguments |= {
             "attention_backend": "torch_native",
+            "disable_custom_all_reduce": True,
             # By default its cache takes most of the machine's memory.
             "max_total_tokens": most_tokens + _SPARE_TOKENS,
         }
