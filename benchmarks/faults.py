@@ -12,7 +12,7 @@ from collections import Counter
 from benchmarks.machine import describe
 from tests.faults.harness import trials
 
-KILLS = {"embed": 72, "embed-media": 36, "probe": 16, "convert": 22, "gc": 22, "repair": 32}
+KILLS = {"embed": 72, "embed-media": 36, "probe": 16, "convert": 22, "gc": 36, "repair": 18}
 POLITE = [signal.SIGTERM, signal.SIGINT]
 
 if __name__ == "__main__":
