@@ -10,6 +10,7 @@ import dagster as dg
 from tensorkiln.assets import cache_metadata
 from tensorkiln.assets.partitions import set_partitions, unmaterialized
 from tensorkiln.assets.reporting import Events
+from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.resources import lease, torchrun
 from tensorkiln.store.catalogue import Catalogue
@@ -22,9 +23,6 @@ from tensorkiln.store.publish import publish
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.status import rebuild_status
 from tensorkiln.store.update import required_plan, writing
-
-PLANNED_TAG = "tensorkiln/planned"
-"""On a run that follows a planning run. It keeps to that plan, and reads no source."""
 
 
 @dataclass(frozen=True)

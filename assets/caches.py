@@ -8,11 +8,11 @@ from tensorkiln.assets import cache_metadata
 from tensorkiln.assets.cache_steps import CacheSteps
 from tensorkiln.assets.reporting import Events, check_results, reported
 from tensorkiln.assets.sources import Source
+from tensorkiln.assets.tags import REBUILD_TAG
 from tensorkiln.core.checks import Check
 from tensorkiln.resources import lease, torchrun
 from tensorkiln.store.folder import FORMAT
 
-REBUILD_TAG = "tensorkiln/rebuild"
 _CODE_VERSION = f"store-{FORMAT}"
 _CHECKS = {
     "same_model_and_recipe": "The model and recipe are those that the cache was made with.",

@@ -5,10 +5,10 @@ from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.cache_steps import PLANNED_TAG
 from tensorkiln.assets.partitions import set_partitions
 from tensorkiln.assets.reporting import Events, check_results, reported, table
 from tensorkiln.assets.sources import Source, stamps_of
+from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.checkpoints.convert import Conversion, convert
 from tensorkiln.checkpoints.release import FORMAT_VERSION, Record
 from tensorkiln.checkpoints.series import Release, source_files, survey

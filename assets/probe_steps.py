@@ -8,10 +8,10 @@ from functools import cached_property
 import dagster as dg
 
 from tensorkiln.assets import probe_metadata
-from tensorkiln.assets.cache_steps import PLANNED_TAG
 from tensorkiln.assets.partitions import set_partitions
 from tensorkiln.assets.reporting import Events
 from tensorkiln.assets.sources import Source, stamps_of
+from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.probes.plan import Item, Plan, fingerprints, writing
 from tensorkiln.probes.publish import require_prompts
 from tensorkiln.probes.run import build_needed

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import dagster as dg
 
+from tensorkiln.assets.tags import FINAL_TAG
 from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.progress import forwarding_log
@@ -16,8 +17,6 @@ from tensorkiln.core.progress import forwarding_log
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FINAL_TAG = "tensorkiln/needs_mending"
-"""On a run that failed for a reason that running again would not change."""
 _MAX_OFFENDERS = 100
 
 Events = Iterator[Any]

@@ -8,14 +8,12 @@ from pathlib import Path
 
 import dagster as dg
 
+from tensorkiln.assets.tags import QUIET_TAG, SEEN_TAG
 from tensorkiln.core.errors import KilnError, explained_os_errors
 from tensorkiln.core.fingerprint import digest_json, stamp
 from tensorkiln.core.hub import model_stamps
 from tensorkiln.resources import lease
 from tensorkiln.store.settings import COMPUTE_FIELDS, CacheSettings
-
-SEEN_TAG = "tensorkiln/sources_seen"
-QUIET_TAG = "tensorkiln/quiet_seconds"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.caches import REBUILD_TAG
+from tensorkiln.assets.tags import REBUILD_TAG
 from tensorkiln.core.progress import log
 from tensorkiln.jobs.workflow import Run, Workflow
 

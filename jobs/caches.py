@@ -5,10 +5,11 @@ from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.cache_steps import PLANNED_TAG, CacheSteps
-from tensorkiln.assets.caches import REBUILD_TAG, cache_assets
+from tensorkiln.assets.cache_steps import CacheSteps
+from tensorkiln.assets.caches import cache_assets
 from tensorkiln.assets.partitions import last_stretch
 from tensorkiln.assets.sources import Source, observed
+from tensorkiln.assets.tags import PLANNED_TAG, REBUILD_TAG
 from tensorkiln.jobs.workflow import Run, Workflow, asset_job, keys_between, range_tags
 from tensorkiln.project.file import Project
 from tensorkiln.resources.encoder import Encoder

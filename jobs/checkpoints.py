@@ -2,10 +2,10 @@
 
 import dagster as dg
 
-from tensorkiln.assets.cache_steps import PLANNED_TAG
 from tensorkiln.assets.checkpoints import checkpoint_assets, release_version, run_source
 from tensorkiln.assets.partitions import unmaterialized
 from tensorkiln.assets.sources import observed
+from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.checkpoints.series import Release, series_status, survey
 from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.jobs.workflow import Run, Workflow, asset_job, keys_between

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import dagster as dg
 
-from tensorkiln.assets.cache_steps import PLANNED_TAG
 from tensorkiln.assets.probe_metadata import manifest_version
 from tensorkiln.assets.probe_steps import ProbeSteps, partition_key
 from tensorkiln.assets.probes import probe_assets
 from tensorkiln.assets.sources import observed
+from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.jobs.workflow import Run, Workflow, asset_job, keys_between, range_tags
 from tensorkiln.probes.checks import ITEM_CHECKS
 from tensorkiln.probes.plan import plan

@@ -10,10 +10,9 @@ from typing import Any
 import dagster as dg
 
 from tensorkiln.assets.sources import Source
+from tensorkiln.assets.tags import PIPELINE_TAG
 from tensorkiln.core.errors import InputError, some
 from tensorkiln.core.status import Status
-
-PIPELINE_TAG = "tensorkiln/pipeline"
 
 
 @dataclass(frozen=True)

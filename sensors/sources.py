@@ -8,9 +8,9 @@ from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.reporting import FINAL_TAG
-from tensorkiln.assets.sources import QUIET_TAG, SEEN_TAG, combined_version, sighting_metadata
-from tensorkiln.jobs.workflow import PIPELINE_TAG, Run, Workflow
+from tensorkiln.assets.sources import combined_version, sighting_metadata
+from tensorkiln.assets.tags import FINAL_TAG, PIPELINE_TAG, QUIET_TAG, SEEN_TAG
+from tensorkiln.jobs.workflow import Run, Workflow
 from tensorkiln.project.file import Project
 from tensorkiln.resources import lease
 

@@ -18,6 +18,7 @@ from tensorkiln.project.file import ENVIRONMENT_VARIABLE, Project, load_project
 from tensorkiln.project.home import dagster_home
 
 HOST = "127.0.0.1"
+_LOG = "ui.log"
 _POLL_SECONDS = 0.5
 _STOP_SECONDS = 30
 _RELOAD = (
@@ -41,12 +42,20 @@ def serve(project: Project, port: int) -> None:
         module = {"module_name": "tensorkiln.workspace", "location_name": "tensorkiln"}
         workspace.write_text(json.dumps({"load_from": [{"python_module": module}]}))
         command = [sys.executable, "-m", "dagster", "dev", "--workspace", str(workspace)]
-        command += ["--host", HOST, "--port", str(port), "--log-level", "warning"]
+        command += ["--host", HOST, "--port", str(port)]
         # A shell starts background jobs with SIGINT ignored, and Dagster stops on nothing else.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-        log.info("Starting Dagster for %s", project.path)
-        process = subprocess.Popen(command, env=environment, cwd=project.state, process_group=0)
+        log.info("Starting Dagster for %s. Its log is %s.", project.path, project.state / _LOG)
+        with (project.state / _LOG).open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=project.state,
+                stdout=output,
+                stderr=output,
+                process_group=0,
+            )
         try:
             with suppress(KeyboardInterrupt):
                 _watch(process, project, port)
@@ -69,7 +78,9 @@ def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> Non
             else:
                 log.info("Loading the edited %s", project.path.name)
                 _ask(port, _RELOAD)
-    raise KilnError(f"Dagster stopped with status {process.returncode}. Its messages are above.")
+    raise KilnError(
+        f"Dagster stopped with status {process.returncode}. See {project.state / _LOG}."
+    )
 
 
 def _ask(port: int, query: str) -> bool:

@@ -1,0 +1,11 @@
+"""The tags by which a run says how it was started, and how it ended."""
+
+PIPELINE_TAG = "tensorkiln/pipeline"
+PLANNED_TAG = "tensorkiln/planned"
+"""On a run that follows a planning run. It keeps to that plan."""
+REBUILD_TAG = "tensorkiln/rebuild"
+SEEN_TAG = "tensorkiln/sources_seen"
+"""The version of the sources that a sensor found quiet."""
+QUIET_TAG = "tensorkiln/quiet_seconds"
+FINAL_TAG = "tensorkiln/needs_mending"
+"""On a run that failed for a reason that running again would not change."""
