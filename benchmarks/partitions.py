@@ -22,7 +22,8 @@ from tests.tiny import make_model, write_prompts
 QUERIES = {
     "lineage graph": "{assetNodes{staleStatus partitionStats{numMaterialized numPartitions}}}",
     "partitions tab": """{assetNodeOrError(assetKey: {path: ["train", "shards"]}){... on AssetNode{
-        partitionKeys assetPartitionStatuses{... on DefaultPartitionStatuses{materializedPartitions}}
+        partitionKeys
+        assetPartitionStatuses{... on DefaultPartitionStatuses{materializedPartitions}}
     }}}""",
 }
 
