@@ -103,7 +103,8 @@ def _files_in_table(table: Path, sources: Sources) -> Iterator[MediaFile]:
 
 
 def _named_by_row(values: Sequence[object], table: str, line: int) -> MediaFile:
-    id, *cells = values
+    id = values[0]
+    cells = [cell.strip() if isinstance(cell, str) else cell for cell in values[1:]]
     given = [pair for pair in zip(_KINDS, cells, strict=True) if pair[1] not in (ABSENT, None, "")]
     if len(given) != 1:
         raise ValueError("a row needs a path under either 'image' or 'video'. Give it just one.")

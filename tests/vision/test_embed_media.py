@@ -191,7 +191,7 @@ def test_a_table_gives_ids_and_is_watched_through(embed, media, out, name):
     if name.endswith("jsonl"):
         table.write_text("".join(json.dumps(row) + "\n" for row in rows))
     elif name.endswith("csv"):
-        table.write_text(f"\ufeffID;Image;Video\r\n007;media/small.png;\r\nb;;{media}/clip.mkv\r\n")
+        table.write_text(f"\ufeffID;Image;Video\r\n007; media/small.png; \r\nb;;{media}/clip.mkv")
     else:
         pq.write_table(pa.Table.from_pylist([{"video": None} | row for row in rows]), table)
     embed(paths=[table])
