@@ -37,7 +37,7 @@ class TextEncoder:
         if on_gpu and has_linear_attention(text_config) and not uses_fla(self._device):
             log.warning(
                 "%s has linear attention, which is slow on a GPU without flash-linear-attention. "
-                "Install it: pip install 'tensorkiln[fla]'.",
+                "Install it: pip install flash-linear-attention.",
                 source.name,
             )
         known = fastest_path(source.json(files.config), self._recipe)
