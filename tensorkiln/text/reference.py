@@ -29,7 +29,7 @@ class Reference:
         self.folder = model_files.weights_folder(source, files)
         self.config = model_files.open_config(source, files)
         self.model = load_model(self.folder, self.config, self.recipe, device, dtype)
-        self._vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        self._vocabulary = len(self.model.get_input_embeddings().get_parameter("weight"))
         self.require_planned()
 
     def tokens(self, rows: Sequence[Row]) -> list[list[int]]:

@@ -146,4 +146,4 @@ class SglangEncoder:
         states = torch.tensor(np.frombuffer(values, np.float32), dtype=self._store_dtype)
         if len(states) != sum(lengths) * self._width:
             raise KilnError(f"SGLang's rows are not {self._width:,} wide. {_REMEDY}")
-        return states.view(-1, self._width).split(lengths)
+        return list(states.view(-1, self._width).split(lengths))
