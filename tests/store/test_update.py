@@ -108,7 +108,7 @@ def test_a_dry_run_forecasts_the_counts_and_touches_nothing(embed, tmp_path, mon
     for prompts in (PROMPTS, {"fox": "a fox", "hen": PROMPTS["hen"], "twin": "a fox"}):
         before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*")}
         with monkeypatch.context() as patch:
-            patch.setattr(encoder, "load_model", None)
+            patch.setattr(encoder.TextEncoder, "__init__", None)
             dry = embed(prompts, "--dry-run", *flags)
         assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*")} == before
         assert counts(dry, *names) == counts(embed(None, *flags), *names)
@@ -135,7 +135,7 @@ def test_a_failed_run_keeps_its_shards_and_the_old_version(
 
 
 def test_bad_rows_are_refused_before_the_model_loads(embed, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoder, "load_model", None)
+    monkeypatch.setattr(encoder.TextEncoder, "__init__", None)
     (tmp_path / "prompts.jsonl").write_text(
         '{"id": 1, "prompt": "a"}\n{"id": "1", "prompt": "b"}\n'
     )
