@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln import Cache
-from tensorkiln.assets.reporting import FINAL_TAG
+from tensorkiln.assets.tags import FINAL_TAG
 from tests.cluster.claims import claimed, shard_stamps, while_alive
 from tests.cluster.servers import output_of, slurm_cluster
 from tests.platform.processes import started, wait_for
