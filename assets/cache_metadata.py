@@ -81,7 +81,7 @@ def cache(pipeline: Pipeline, folder: Folder, plan: Plan, catalogue: Catalogue) 
         "bytes": size,
         "size": readable_bytes(size),
         "recipe": dg.MetadataValue.json(plan.identity),
-        "model": dg.MetadataValue.json(plan.job.get("model")),
+        "model": dg.MetadataValue.json(plan.job["model"]),
     }
     if done:
         # Ranks work side by side, and each has its own time of loading.

@@ -19,6 +19,7 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.resources import lease
 
+_CODE_VERSION = f"conversion-{FORMAT_VERSION}"
 _GATE = {
     "tensors": "Every tensor is accounted for, finite, and equal to its source after the cast.",
     "loads": "transformers loads it with nothing missing, unexpected or re-initialised.",
@@ -41,11 +42,6 @@ def checkpoint_assets(
     name: str, entry: SeriesSettings, source: Source, partitions: dg.DynamicPartitionsDefinition
 ) -> list[dg.AssetsDefinition]:
     table_key, converted_key = dg.AssetKey([name, "epochs"]), dg.AssetKey([name, "converted"])
-    common: dict[str, Any] = {
-        "group_name": name,
-        "code_version": f"conversion-{FORMAT_VERSION}",
-        "required_resource_keys": {lease.KEY},
-    }
 
     @dg.asset(
         key=table_key,
@@ -57,7 +53,9 @@ def checkpoint_assets(
                 "none_waiting", asset=table_key, description="Every wanted checkpoint is whole."
             )
         ],
-        **common,
+        group_name=name,
+        code_version=_CODE_VERSION,
+        required_resource_keys={lease.KEY},
     )
     @reported
     def epochs(context: dg.AssetExecutionContext) -> Events:
@@ -67,7 +65,7 @@ def checkpoint_assets(
             {"partition": one.key, "state": one.state, "reason": one.reason}
             for one in reversed(series.releases)
         ]
-        counts = Counter(one.state for one in series.releases)
+        counts = Counter[str](one.state for one in series.releases)
         yield dg.MaterializeResult(
             metadata={"dagster/row_count": len(rows), **counts, "newest first": table(rows)},
             # Of the settings alone: a new or pruned epoch must not make the others look stale.
@@ -89,7 +87,9 @@ def checkpoint_assets(
         ],
         # The gate holds a whole model in memory, so epochs take turns.
         pool="tensorkiln_convert",
-        **common,
+        group_name=name,
+        code_version=_CODE_VERSION,
+        required_resource_keys={lease.KEY},
     )
     @reported
     def converted(context: dg.AssetExecutionContext) -> Events:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import dagster as dg
 
@@ -61,7 +62,7 @@ def combined_version(sightings: Iterable[Sighting]) -> str:
 
 
 def observed(name: str, sources: Sequence[Source]) -> dg.AssetsDefinition:
-    @dg.multi_observable_source_asset(
+    @dg.multi_observable_source_asset(  # type: ignore[untyped-decorator]
         name=f"{name}__sources",
         specs=[
             dg.AssetSpec(one.key, description=one.description, kinds=one.kinds) for one in sources
@@ -86,7 +87,7 @@ def observed(name: str, sources: Sequence[Source]) -> dg.AssetsDefinition:
                     metadata=sighting_metadata(sighting),
                 )
 
-    return observe
+    return cast("dg.AssetsDefinition", observe)
 
 
 def sighting_metadata(sighting: Sighting) -> dict[str, str | int]:

@@ -91,7 +91,7 @@ def series_status(name: str, settings: SeriesSettings) -> Status:
         for release in series.releases
         if release.state != "fresh"
     ] + [f"waiting: {why}" for why in series.waiting]
-    figures = {"releases": len(series.releases), **counts}
+    figures = {"releases": len(series.releases)} | {str(state): n for state, n in counts.items()}
     if counts["blocked"]:
         remedy = (
             "mend it or leave it out of `epochs`; "

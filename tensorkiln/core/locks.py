@@ -18,6 +18,7 @@ from tensorkiln.core.errors import KilnError
 from tensorkiln.core.progress import log
 
 _POLL_SECONDS = 0.1
+_READY = b"!"
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
@@ -76,14 +77,16 @@ def _enter(path: Path, lock: int, team: str, first: Callable[[], object]) -> boo
         if try_lock(lock):
             command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])[:300]
             name = f"{team} process {os.getpid()} on {socket.gethostname()} ({command})\n"
-            os.pwrite(lock, name.encode(errors="replace"), 0)
+            os.pwrite(lock, b"?" + name.encode(errors="replace"), 0)
             first()
-        elif _holder(lock)[0] != team:
+            os.pwrite(lock, _READY, 0)
+        # A first member that failed holds the lock for a moment longer than the gate.
+        elif _holder(lock)[0] != team or os.pread(lock, 1, 0) != _READY:
             return False
         return try_lock(lock, shared=True)
 
 
 def _holder(lock: int) -> tuple[str, str]:
-    line = os.pread(lock, 4096, 0).decode(errors="replace").partition("\n")[0]
+    line = os.pread(lock, 4096, len(_READY)).decode(errors="replace").partition("\n")[0]
     team, _, name = line.partition(" ")
     return team, name

@@ -31,8 +31,8 @@ def cache_status(name: str, pipeline: Pipeline, settings: CacheSettings) -> Stat
     reasons = _reasons(pipeline, folder, plan, counts)
     if not reasons:
         return Status("fresh", counts=counts)
-    state = "stale" if counts["version"] else "missing"
-    return Status(state, reasons, f"tensorkiln backfill {name}", counts)
+    remedy = f"tensorkiln backfill {name}"
+    return Status("stale" if counts["version"] else "missing", reasons, remedy, counts)
 
 
 def rebuild_status(

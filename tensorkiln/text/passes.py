@@ -117,7 +117,8 @@ class Passes:
             del inputs["attention_mask"]
         if prefix:
             cache = inputs[self._cache_argument] = copy.deepcopy(prefix.cache)
-            cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self._device))
+            first_row: Any = torch.zeros(rows, dtype=torch.long, device=self._device)
+            cache.reorder_cache(first_row)
         if self._causal:
             inputs["use_cache"] = prefix is not None
         if has_linear_attention(self._config) and not uses_fla(self._device):
