@@ -85,7 +85,7 @@ def series_status(name: str, settings: SeriesSettings) -> Status:
             series = survey(settings, dry_run=True)
     except KilnError as error:
         return Status("blocked", [str(error)])
-    counts = Counter(release.state for release in series.releases)
+    counts: Counter[str] = Counter(release.state for release in series.releases)
     reasons = [
         f"{release.settings.out_dir.name} is {release.state}: {release.reason}"
         for release in series.releases
