@@ -184,7 +184,7 @@ def test_ranks_share_the_units_and_any_number_resumes(embed, tiny_model, tmp_pat
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["encoded"], result["shards"], len(shards(tmp_path))) == (151, 101, 101)
-    receipts = [json.loads(path.read_text()) for path in tmp_path.glob("cache/.kiln/work/*.json")]
+    receipts = [json.loads(path.read_text()) for path in tmp_path.glob("cache/.kiln/work/*-*.json")]
     assert len({receipt["encoder_loaded_at"] for receipt in receipts} - {None}) == 2
 
     (tmp_path / "cache" / min(shards(tmp_path))).unlink()
