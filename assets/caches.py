@@ -76,8 +76,8 @@ def cache_assets(
     @dg.asset(
         key=cache_key,
         description="The version that trainers read. It first builds any shard still missing.",
-        # Dagster stops following staleness through many partitions, so also the table directly.
-        deps=[table_key, shards_key],
+        # Dagster marks an asset as behind only for a change in its direct dependencies.
+        deps=[*(source.key for source in sources), table_key, shards_key],
         group_name=steps.name,
         kinds={"safetensors"},
         code_version=_CODE_VERSION,

@@ -31,7 +31,7 @@ def serving(root, tmp_path, python=sys.executable):
 
 
 def staleness(address):
-    query = '{ assetNodeOrError(assetKey: {path: ["train", "prompt_table"]}) '
+    query = '{ assetNodeOrError(assetKey: {path: ["train", "cache"]}) '
     query += "{ ... on AssetNode { staleStatus } } }"
     body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
     with urllib.request.urlopen(
