@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import transformers
 
 from tensorkiln import Cache
 from tensorkiln.text import passes
-from tests.tiny import PROMPTS, assert_holds, error, make_model, reference
+from tests.tiny import FAMILIES, PROMPTS, assert_holds, error, make_model, make_tokenizer, reference
 
 FASTEST = {
     "llama": "tree",
@@ -130,3 +131,17 @@ def test_many_batches_in_several_lanes(embed, tiny_model, tmp_path, monkeypatch,
     many = {f"p{n}": f"{n % 3} foxes and {n} hens" + "!" * n for n in range(16)}
     embed(many, "--layer", 3, "--token-budget", 100, model=tiny_model(family))
     assert_holds(Cache(tmp_path / "cache"), tiny_model(family), many, layer=3)
+
+
+@pytest.mark.parametrize("layer", [None, -2])
+def test_qwen3_5_as_it_is_published_with_a_vision_tower(embed, tmp_path, layer):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=FAMILIES["qwen3_5"][2], vision_config=vision | {"out_hidden_size": 32}
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path / "model")
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    run = embed(PROMPTS, *([] if layer is None else ["--layer", layer]), model=tmp_path / "model")
+    assert run.json["encoder"]["path"] == "prefix", run.err
+    assert_holds(Cache(tmp_path / "cache"), tmp_path / "model", PROMPTS, layer=layer)
