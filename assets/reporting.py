@@ -1,11 +1,10 @@
 """Showing the library's logs, checks and errors in a Dagster run."""
 
 import base64
-import io
 import re
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import Any, ParamSpec
 
 import dagster as dg
 
@@ -14,10 +13,7 @@ from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.progress import forwarding_log
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MAX_OFFENDERS = 100
+_MAX_TABLE_ROWS = 100
 
 Events = Iterator[Any]
 Arguments = ParamSpec("Arguments")
@@ -69,7 +65,9 @@ def table(records: list[dict[str, Any]]) -> dg.TableMetadataValue:
     schema = dg.TableSchema(
         [dg.TableColumn(name, type(records[0][name]).__name__) for name in names]
     )
-    return dg.MetadataValue.table([dg.TableRecord(one) for one in records[:_MAX_OFFENDERS]], schema)
+    return dg.MetadataValue.table(
+        [dg.TableRecord(one) for one in records[:_MAX_TABLE_ROWS]], schema
+    )
 
 
 def plain_markdown(text: str) -> str:
@@ -81,9 +79,3 @@ def picture(png: bytes, title: str) -> dg.MarkdownMetadataValue:
     return dg.MetadataValue.md(
         f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})"
     )
-
-
-def plot(figure: "Figure", title: str) -> dg.MarkdownMetadataValue:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", bbox_inches="tight")
-    return picture(png.getvalue(), title)

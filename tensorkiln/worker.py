@@ -94,17 +94,12 @@ def main(folder: Path) -> int:
 
 
 def _build(order: Order) -> None:
+    from tensorkiln.embedders import embedder
     from tensorkiln.store.folder import Folder
     from tensorkiln.store.update import required_plan
     from tensorkiln.store.worker import build_units
-    from tensorkiln.text.pipeline import PROMPTS
-    from tensorkiln.text.settings import EmbedSettings
-    from tensorkiln.vision.pipeline import MEDIA
-    from tensorkiln.vision.settings import MediaSettings
 
-    pipeline, settings_type = (
-        (MEDIA, MediaSettings) if order.pipeline == MEDIA.name else (PROMPTS, EmbedSettings)
-    )
+    pipeline, settings_type = embedder(order.pipeline)
     settings = settings_type.model_validate(order.settings)
     log.info("Building %d shard(s) on %d rank(s)", len(order.units), world_size())
     build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)

@@ -13,9 +13,9 @@ from tensorkiln.core.atomic import readable_bytes
 from tensorkiln.core.checks import require_passed
 from tensorkiln.core.errors import InputError, listing, some
 from tensorkiln.core.progress import log
+from tensorkiln.embedders import embedder
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.pipeline import Pipeline
-from tensorkiln.store.settings import CacheSettings, StoreDtype
+from tensorkiln.store.settings import StoreDtype
 from tensorkiln.text.settings import EmbedSettings
 
 cache = App(name="cache", help="Look after an embedding cache.")
@@ -85,7 +85,7 @@ def repair(
     from tensorkiln.store.repair import repair
     from tensorkiln.store.revision import required_catalogue
 
-    pipeline, kind = _pipeline(required_catalogue(_existing(dir), restore=False).pipeline)
+    pipeline, kind = embedder(required_catalogue(_existing(dir), restore=False).pipeline)
     # The stored job says the rest, and no source file is listed again.
     settings = kind.model_construct(model="", out=dir, device=device, compute_dtype=compute_dtype)
     done = repair(pipeline, settings, dry_run=dry_run)
@@ -214,17 +214,6 @@ def _existing(dir: Path) -> Folder:
 
     require_cache(Folder(dir))
     return Folder(dir)
-
-
-def _pipeline(name: str) -> tuple[Pipeline, type[CacheSettings]]:
-    if name == "media":
-        from tensorkiln.vision.pipeline import MEDIA
-        from tensorkiln.vision.settings import MediaSettings
-
-        return MEDIA, MediaSettings
-    from tensorkiln.text.pipeline import PROMPTS
-
-    return PROMPTS, EmbedSettings
 
 
 def _version_line(version: dict[str, Any]) -> str:

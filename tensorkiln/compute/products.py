@@ -28,6 +28,11 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return nn.functional.linear(inputs, weight, bias)
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    with np.errstate(all="ignore"):  # like torch: a NaN is for the checks to report
-        np.matmul(rows.numpy(), weight.numpy().T, out=outputs.view(-1, len(weight)).numpy())
+    numpy_product(rows, weight, outputs.view(-1, len(weight)))
     return outputs if bias is None else outputs.add_(bias)
+
+
+def numpy_product(rows: Tensor, weight: Tensor, out: Tensor) -> None:
+    """`rows @ weight.T` into `out`, for float32 in a lane with one core."""
+    with np.errstate(all="ignore"):  # like torch: a NaN is for the checks to report
+        np.matmul(rows.numpy(), weight.detach().numpy().T, out=out.numpy())

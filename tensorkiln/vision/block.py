@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,6 +16,7 @@ from transformers import Qwen3VLVisionConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionBlock
 
 from tensorkiln.compute.lanes import stop_if_abandoned
+from tensorkiln.compute.products import numpy_product
 
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _VALUES_IN_CACHE = 1 << 17
@@ -76,11 +76,10 @@ class Block(Qwen3VLVisionBlock):
 
 
 def _project(layer: nn.Linear, inputs: Tensor, out: Tensor) -> Tensor:
-    """`compute.products.linear`, into a buffer: numpy's product where it has a core to itself."""
+    """The layer into a buffer, by numpy's product where it has a core to itself."""
     if not _is_cpu_float32(out) or torch.get_num_threads() > 1:
         return torch.addmm(layer.bias, inputs, layer.weight.T, out=out)
-    with np.errstate(all="ignore"):
-        np.matmul(inputs.numpy(), layer.weight.detach().numpy().T, out=out.numpy())
+    numpy_product(inputs, layer.weight, out)
     return out.add_(layer.bias)
 
 
