@@ -8,9 +8,9 @@ import numpy as np
 import xxhash
 
 from tensorkiln.assets import reporting
-from tensorkiln.core.atomic import readable_bytes
 from tensorkiln.core.checks import Check
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.wording import readable_bytes
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory
@@ -113,7 +113,7 @@ def cache_checks(folder: Folder, plan: Plan, catalogue: Catalogue) -> list[Check
     return [
         Check("every_id_present", True, f"All {len(catalogue.rows):,} ids are stored."),
         agreement(folder, plan, plan.units),
-        Check("no_rows_skipped", not skipped, "", len(skipped), 0, skipped, blocking=False),
+        Check.of_offenders("no_rows_skipped", skipped, blocking=False),
     ]
 
 

@@ -13,10 +13,10 @@ from tensorkiln.checkpoints.convert import Conversion, convert
 from tensorkiln.checkpoints.release import FORMAT_VERSION, Record
 from tensorkiln.checkpoints.series import Release, source_files, survey
 from tensorkiln.checkpoints.settings import SeriesSettings
-from tensorkiln.core.atomic import readable_bytes
 from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.wording import readable_bytes
 from tensorkiln.resources import lease
 
 _CODE_VERSION = f"conversion-{FORMAT_VERSION}"
@@ -71,8 +71,7 @@ def checkpoint_assets(
             # Of the settings alone: a new or pruned epoch must not make the others look stale.
             data_version=dg.DataVersion(digest_json(entry.model_dump_json(exclude={"epochs"}))),
         )
-        waiting = series.waiting
-        check = Check("none_waiting", not waiting, "", len(waiting), 0, waiting, blocking=False)
+        check = Check.of_offenders("none_waiting", series.waiting, blocking=False)
         yield from check_results(context, [check])
 
     @dg.asset(

@@ -6,8 +6,8 @@ from typing import Any
 import dagster as dg
 
 from tensorkiln.assets.reporting import picture, table
-from tensorkiln.core.atomic import readable_bytes
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.wording import readable_bytes
 from tensorkiln.probes.manifest import MANIFEST, REPORT_FOLDER, item_path
 from tensorkiln.probes.plan import Item, Plan, fingerprints
 from tensorkiln.probes.report import PLOT, SUMMARY

@@ -8,7 +8,8 @@ from tensorkiln.assets import probe_metadata
 from tensorkiln.assets.probe_steps import ProbeSteps, key_of
 from tensorkiln.assets.reporting import Events, check_results, reported
 from tensorkiln.core.checks import Check, require_passed
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import some
 from tensorkiln.probes.checks import (
     DATASET_CHECKS,
     ITEM_CHECKS,
@@ -138,4 +139,4 @@ def _every_item_good(name: str, plan: Plan) -> Check:
     bad = [item for item in plan.wanted if not item.is_good]
     detail = f"{some(item.name for item in bad)}. `tensorkiln status {name}` says why."
     offenders = [f"{item.name}: {item.reason}" for item in bad]
-    return Check("every_item_good", not bad, detail if bad else "", len(bad), 0, offenders)
+    return Check.of_offenders("every_item_good", offenders, detail)

@@ -14,7 +14,7 @@ from tensorkiln.core.errors import KilnError, explained_os_errors
 from tensorkiln.core.fingerprint import digest_json, stamp
 from tensorkiln.core.hub import model_stamps
 from tensorkiln.resources import lease
-from tensorkiln.store.settings import COMPUTE_FIELDS, CacheSettings
+from tensorkiln.store.settings import CacheSettings
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def encoder_source(name: str, entry: CacheSettings) -> Source:
         "The frozen model, and the recipe that it is used with.",
         {"huggingface"},
         lambda: model_stamps(entry.model),
-        entry.model_dump(mode="json", exclude=COMPUTE_FIELDS),
+        entry.model_dump(mode="json", exclude=entry.compute_fields),
     )
 
 

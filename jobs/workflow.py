@@ -11,8 +11,9 @@ import dagster as dg
 
 from tensorkiln.assets.sources import Source
 from tensorkiln.assets.tags import PIPELINE_TAG
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.status import Status
+from tensorkiln.core.wording import some
 
 
 @dataclass(frozen=True)

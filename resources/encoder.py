@@ -5,7 +5,9 @@ from typing import TypeVar
 import dagster as dg
 from pydantic import Field, ValidationError
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.settings import invalid_fields
+from tensorkiln.core.wording import listing
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.text.settings import EmbedSettings
 
@@ -29,9 +31,7 @@ class Encoder(dg.ConfigurableResource[None]):
         try:
             return settings.model_validate(settings.model_dump(exclude_unset=True) | own)
         except ValidationError as error:
-            problems = [
-                ": ".join([*map(str, one["loc"][:1]), one["msg"]]) for one in error.errors()
-            ]
+            problems = invalid_fields(error)
             raise InputError(listing("Check the encoder's configuration:", problems)) from error
 
 

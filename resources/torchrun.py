@@ -15,6 +15,7 @@ from pydantic import Field
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
+from tensorkiln.core.ranks import usable_cores
 from tensorkiln.project.schema import Compute
 from tensorkiln.resources.lease import RunLease
 from tensorkiln.resources.messages import MessageFile
@@ -127,8 +128,7 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
     def _environment(self, processes: int) -> dict[str, str]:
         environment = dict(os.environ)
         if processes > 1:  # torchrun would give each rank a single thread
-            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-            environment.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // processes)))
+            environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
         if self.devices:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self.devices))
         return environment

@@ -23,6 +23,7 @@ from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.progress import forwarding_log, log
 from tensorkiln.core.quiet import quieten_libraries
 from tensorkiln.core.ranks import exit_with_launcher, number_across_nodes, rank, world_size
+from tensorkiln.core.wording import counted
 
 _OUTPUT_TAIL_CHARACTERS = 3000
 
@@ -101,7 +102,9 @@ def _build(order: Order) -> None:
 
     pipeline, settings_type = embedder(order.pipeline)
     settings = settings_type.model_validate(order.settings)
-    log.info("Building %d shard(s) on %d rank(s)", len(order.units), world_size())
+    log.info(
+        "Building %s on %s", counted(len(order.units), "shards"), counted(world_size(), "ranks")
+    )
     build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)
 
 

@@ -9,8 +9,9 @@ import torch
 import xxhash
 
 from tensorkiln.checkpoints.export import json_file
-from tensorkiln.checkpoints.plan import SAFETENSORS_DTYPES, Plan
+from tensorkiln.checkpoints.plan import Plan
 from tensorkiln.checkpoints.tensors import read_tensor
+from tensorkiln.core.headers import DTYPES
 from tensorkiln.core.progress import Advance, progress
 
 
@@ -43,12 +44,12 @@ def _write(path: Path, parts: Iterable[bytes | memoryview]) -> dict[str, Any]:
 def _safetensors(plan: Plan, names: list[str], advance: Advance) -> Iterator[bytes | memoryview]:
     """The parts of one file. The library's writer would need all of its tensors at once."""
     # With the widest elements first, every tensor is aligned.
-    names = sorted(names, key=lambda name: -SAFETENSORS_DTYPES[plan.dtype_of(name)][1])
+    names = sorted(names, key=lambda name: -DTYPES[plan.dtype_of(name)].item_bytes)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name in names:
         header[name] = {
-            "dtype": SAFETENSORS_DTYPES[plan.dtype_of(name)][0],
+            "dtype": DTYPES[plan.dtype_of(name)].code,
             "shape": plan.export.tensors[name].shape,
             "data_offsets": [start, start + plan.sizes[name]],
         }

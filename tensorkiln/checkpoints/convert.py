@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tensorkiln import __version__
 from tensorkiln.checkpoints import release
-from tensorkiln.checkpoints.notes import forget, remember
 from tensorkiln.checkpoints.plan import Plan, plan
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.status import stamp_files, status
+from tensorkiln.checkpoints.verdicts import forget, remember
 from tensorkiln.core.atomic import remove, require_space, temporary_path, write_json
 from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import KilnError
@@ -43,7 +43,7 @@ def convert(
 
     with holding(release.lock(out)):
         release.recover(out)
-        if release.read_record(out) != found.record:  # another writer came first
+        if release.read_conversion(out) != found.record:  # another writer came first
             found = status(checkpoint, settings)
             if found.state == "fresh" and found.record:
                 return Conversion(found.record, converted=False)

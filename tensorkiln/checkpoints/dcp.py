@@ -17,8 +17,9 @@ from typing import Any
 import xxhash
 
 from tensorkiln.checkpoints.sources import Sources
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.formats import require_known_format
+from tensorkiln.core.wording import listing
 
 METADATA = ".metadata"
 _NEWEST_MAJOR_VERSION = 1

@@ -12,8 +12,9 @@ from tensorkiln.checkpoints.plan import Plan
 from tensorkiln.checkpoints.tensors import read_tensor, require_intact
 from tensorkiln.checkpoints.tokenizer import VOCABULARY_FILES
 from tensorkiln.core.checks import Check, require_passed
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log, progress
+from tensorkiln.core.wording import first_line, some
 from tensorkiln.parity.decoder import largest_difference, largest_magnitude
 from tensorkiln.parity.pretrained import PretrainedDecoder
 from tensorkiln.parity.report import Report, check_decoder
@@ -109,8 +110,7 @@ def _load(plan: Plan, folder: Path, dtype: str) -> tuple[Check, Any, Any]:
         if not plan.export.files.keys().isdisjoint(VOCABULARY_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **local)
     except Exception as error:  # whatever stops transformers here would stop the user too
-        reason = str(error).strip().partition("\n")[0]
-        return Check("loads", False, f"{type(error).__name__}: {reason}"), None, None
+        return Check("loads", False, f"{type(error).__name__}: {first_line(error)}"), None, None
     problems = {
         **dict.fromkeys(sorted(loading["missing_keys"]), "is missing"),
         **dict.fromkeys(sorted(loading["unexpected_keys"]), "is unexpected"),
@@ -146,7 +146,7 @@ def _check_parity(plan: Plan, model: Any, tokenizer: Any) -> tuple[Check, Report
         report, checks = check_decoder(decoder, ParitySettings(), plan.export.prompt)
     except InputError as error:
         return Check("kv_cache", False, f"{error} --verify load skips this check."), None
-    failed = [result for result in checks if result.blocking and not result.passed]
+    failed = [result for result in checks if result.blocks]
     detail = "; ".join(map(str, failed)) or checks[0].detail
     figure, limit = report["maximum_logit_error"], report["tolerance"]
     names = [result.name for result in failed]

@@ -8,9 +8,11 @@ from tensorkiln.checkpoints.dcp import Shape, StoredTensor
 from tensorkiln.checkpoints.export import Export, by_plain_name, json_file
 from tensorkiln.checkpoints.hrm_settings import CONFIG, RunSettings, read_run_settings
 from tensorkiln.checkpoints.hrm_tokenizer import export_tokenizer
-from tensorkiln.checkpoints.settings import Dtype, ExportSettings
+from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.settings import Dtype
+from tensorkiln.core.wording import listing
 
 if TYPE_CHECKING:
     from torch import Tensor

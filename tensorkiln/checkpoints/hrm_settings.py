@@ -16,7 +16,9 @@ from pydantic import (
 )
 
 from tensorkiln.checkpoints.sources import Sources
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.settings import invalid_fields
+from tensorkiln.core.wording import listing
 
 CONFIG, METADATA = "all_config.yaml", "train_metadata.yaml"
 _HARMLESS = {"bp_warmup_ratio", "bp_min_steps", "max_bp_steps"}
@@ -97,7 +99,7 @@ def read_run_settings(run: Path, sources: Sources) -> RunSettings:
             settings = RunSettings.model_validate(arch | metadata | data | trainer)
             problems += _inexpressible(settings) or _differences_of_h(settings)
         except ValidationError as error:
-            problems += [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+            problems += invalid_fields(error)
     if problems:
         headline = f"{run}: the settings in {CONFIG} and {METADATA} cannot be converted:"
         raise InputError(listing(headline, problems))

@@ -17,7 +17,8 @@ from tensorkiln.checkpoints.tokenizer import (
     parse_tokenizer,
     read_tokenizer_files,
 )
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import some
 
 # These would make transformers build another tokenizer than tokenizer.json describes.
 _NOT_CARRIED = {"add_bos_token", "add_eos_token", "add_prefix_space", "auto_map", "name_or_path"}

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from tensorkiln.checkpoints.dcp import StoredTensor
 from tensorkiln.checkpoints.export import Export, by_plain_name, json_file, without_wrappers
-from tensorkiln.checkpoints.settings import Dtype, ExportSettings
+from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.checkpoints.tokenizer import (
     TOKENIZER,
@@ -15,7 +15,9 @@ from tensorkiln.checkpoints.tokenizer import (
     parse_tokenizer,
     read_tokenizer_files,
 )
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.settings import Dtype
+from tensorkiln.core.wording import some
 
 _OPTIMIZER = re.compile(r"(^|\.)optim(izers?)?(_state(_dict)?)?\.")
 _OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(?P<parameter>.+)\.(?P<kind>\w+)$")

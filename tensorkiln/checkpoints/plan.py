@@ -15,20 +15,7 @@ from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.core.errors import InputError
-
-# For each torch dtype, its name in a safetensors header and its size in bytes.
-SAFETENSORS_DTYPES = {
-    "float32": ("F32", 4),
-    "bfloat16": ("BF16", 2),
-    "float16": ("F16", 2),
-    "int64": ("I64", 8),
-    "int32": ("I32", 4),
-    "int16": ("I16", 2),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-    "bool": ("BOOL", 1),
-}
-_CASTABLE = {"float64", "float32", "bfloat16", "float16"}
+from tensorkiln.core.headers import DTYPES, FLOATS
 
 
 @dataclass(frozen=True)
@@ -41,13 +28,13 @@ class Plan:
 
     def dtype_of(self, name: str) -> str:
         stored = self.export.tensors[name].dtype
-        return self.export.dtype if stored in _CASTABLE else stored
+        return self.export.dtype if stored in FLOATS else stored
 
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The bytes of each written tensor."""
         return {
-            name: math.prod(stored.shape) * SAFETENSORS_DTYPES[self.dtype_of(name)][1]
+            name: math.prod(stored.shape) * DTYPES[self.dtype_of(name)].item_bytes
             for name, stored in self.export.tensors.items()
         }
 
@@ -81,7 +68,7 @@ def plan(checkpoint: Checkpoint, settings: ExportSettings) -> Plan:
     adapt = hrm.adapt if settings.hf_config is None else huggingface.adapt
     export = adapt(checkpoint.folder, index, settings, sources)
     for stored in export.tensors.values():
-        if stored.dtype not in _CASTABLE and stored.dtype not in SAFETENSORS_DTYPES:
+        if stored.dtype not in DTYPES:
             raise InputError(
                 f"{checkpoint.folder}: {stored.key} is {stored.dtype}, which cannot be converted. "
                 "Save the unquantised weights."

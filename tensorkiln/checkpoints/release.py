@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.core.atomic import remove, remove_temporaries, sync, temporary_path
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.formats import require_known_format
 from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.core.wording import some
 
 RECORD = "conversion.json"
 FORMAT = "tensorkiln-conversion"
@@ -34,7 +35,7 @@ def lock(out: Path) -> Path:
     return workshop(out) / "lock"
 
 
-def read_record(out: Path) -> Record | None:
+def read_conversion(out: Path) -> Record | None:
     """None where nothing is published. A folder that is not ours is refused."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return None
@@ -55,7 +56,7 @@ def read_record(out: Path) -> Record | None:
 def require_replaceable(out: Path) -> None:
     if os.path.ismount(out):
         raise InputError(f"{out} is a mount point, which cannot be renamed. Use a folder in it.")
-    if (record := read_record(out)) is None:
+    if (record := read_conversion(out)) is None:
         return
     if foreign := sorted({path.name for path in out.iterdir()} - {RECORD, *record["files"]}):
         raise InputError(

@@ -7,8 +7,9 @@ from pathlib import Path
 from tensorkiln.checkpoints.dcp import METADATA
 from tensorkiln.checkpoints.settings import ConvertSettings, ExportSettings
 from tensorkiln.checkpoints.tokenizer import TOKENIZER_FILES
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
+from tensorkiln.core.wording import some
 
 _EPOCH_FOLDER = re.compile(r"fsdp2_epoch_[0-9]+")
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 from tensorkiln.checkpoints.dcp import NotWholeError, read_index
 from tensorkiln.checkpoints.hrm_settings import CONFIG, METADATA
-from tensorkiln.checkpoints.notes import recall
 from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.release import RECORD, Record, require_replaceable
 from tensorkiln.checkpoints.runs import Checkpoint, list_checkpoints, named_files
 from tensorkiln.checkpoints.settings import ExportSettings, SeriesSettings
 from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.checkpoints.status import status
+from tensorkiln.checkpoints.verdicts import recall
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.fingerprint import digest_json

@@ -5,9 +5,7 @@ from typing import Literal
 
 from pydantic import ByteSize, Field, NonNegativeInt, TypeAdapter, ValidationError, field_validator
 
-from tensorkiln.core.settings import Settings
-
-Dtype = Literal["float32", "bfloat16", "float16"]
+from tensorkiln.core.settings import Dtype, Settings
 
 
 class ExportSettings(Settings):

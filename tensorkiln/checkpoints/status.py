@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tensorkiln.checkpoints.notes import recall, remember
 from tensorkiln.checkpoints.plan import Plan, plan
-from tensorkiln.checkpoints.release import Record, read_record
+from tensorkiln.checkpoints.release import Record, read_conversion
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.core.errors import some
+from tensorkiln.checkpoints.verdicts import recall, remember
 from tensorkiln.core.fingerprint import digest_file, stamp_before_reading
+from tensorkiln.core.wording import some
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def status(
     Files are read only where a stamp changed, or with `recheck`.
     """
     out = settings.out_dir.resolve()
-    record = read_record(out)
+    record = read_conversion(out)
     if record is None:
         return Status("missing", "not converted yet")
     fresh = Status("fresh", "up to date" if checkpoint else "kept as it is", record)

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter, validators
 
 from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
-from tensorkiln.core.atomic import readable_bytes
 from tensorkiln.core.checks import require_passed
-from tensorkiln.core.errors import InputError, listing, some
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
+from tensorkiln.core.settings import Device, Dtype
+from tensorkiln.core.wording import counted, listing, readable_bytes, some
 from tensorkiln.embedders import embedder
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.settings import StoreDtype
 from tensorkiln.text.settings import EmbedSettings
 
 cache = App(name="cache", help="Look after an embedding cache.")
@@ -34,15 +34,18 @@ def info(dir: Dir, /, *, json: JsonFlag = False) -> None:
         f"{layout['width']:,} {layout['dtype']} values",
         f"model: {model.get('name')}" + (f" at {model['commit']}" if model.get("commit") else ""),
         *(f"  {name}: {dumps(one, ensure_ascii=False)}" for name, one in facts["identity"].items()),
-        f"live: {readable_bytes(facts['live_bytes'])} in {facts['shards']:,} shard(s)",
-        f"dead: {readable_bytes(facts['dead_bytes'])}; {facts['dead_shards']:,} whole shard(s)",
+        f"live: {readable_bytes(facts['live_bytes'])} in {counted(facts['shards'], 'shards')}",
+        f"dead: {readable_bytes(facts['dead_bytes'])}, with "
+        + counted(facts["dead_shards"], "whole shards"),
         "versions:",
         *map(_version_line, facts["versions"]),
     ]
     if facts["damaged_shards"]:
         lines.append(f"damaged: {some(facts['damaged_shards'])}. Run `tensorkiln cache repair`.")
     if facts["pending_units"] is not None:
-        lines.append(f"A run is unfinished, with {facts['pending_units']:,} unit(s) to build.")
+        lines.append(
+            f"A run is unfinished, with {counted(facts['pending_units'], 'units')} to build."
+        )
     show(facts, "\n".join(lines), as_json=json)
 
 
@@ -59,7 +62,8 @@ def verify(dir: Dir, /, *, json: JsonFlag = False) -> None:
             log.warning("%s. `tensorkiln cache gc` removes them.", check.detail)
     rows, version = len(found.current.rows), found.current.version
     result = {"version": version, "rows": rows, "shards": found.shards, "tags": list(found.tagged)}
-    text = f"{dir}: {rows:,} ids of version {version} and {found.shards:,} shard(s) are intact."
+    text = f"{dir} is intact: {counted(rows, 'ids')} of version {version}, "
+    text += f"and {counted(found.shards, 'shards')}."
     show(result | {"checks": [asdict(check) for check in checks]}, text, as_json=json)
 
 
@@ -68,8 +72,8 @@ def repair(
     dir: Dir,
     /,
     *,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    compute_dtype: Literal["auto"] | StoreDtype = "auto",
+    device: Device = "auto",
+    compute_dtype: Literal["auto"] | Dtype = "auto",
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
 ) -> None:
@@ -93,7 +97,7 @@ def repair(
     if done.restored:
         lines.append(f"{'Would restore' if dry_run else 'Restored'}: {', '.join(done.restored)}.")
     if dry_run and done.ids:
-        lines.append(f"Would make {len(done.ids):,} tensor(s) again: {some(done.ids, 20)}.")
+        lines.append(f"Would make {counted(len(done.ids), 'tensors')} again: {some(done.ids, 20)}.")
     if done.encoded or done.copied:
         lines.append(f"Encoded {done.encoded:,} and copied {done.copied:,}.")
     lines += [f"The tag {name!r} now names {to}." for name, to in done.moved_tags.items()]
@@ -122,12 +126,12 @@ def gc(
     done = collect(_existing(dir), grace_hours=grace_hours, dry_run=dry_run)
     deleted, repacked = ("Would delete", "Would repack") if dry_run else ("Deleted", "Repacked")
     lines = [
-        f"{deleted} {len(done.deleted_versions):,} version(s) and {len(done.deleted_shards):,} "
-        f"shard(s): {readable_bytes(done.freed_bytes)}."
+        f"{deleted} {counted(len(done.deleted_versions), 'versions')} and "
+        f"{counted(len(done.deleted_shards), 'shards')}: {readable_bytes(done.freed_bytes)}."
     ]
     if done.repacked_shards:
         lines.append(
-            f"{repacked} {len(done.repacked_shards):,} shard(s) into {done.new_shards:,}. "
+            f"{repacked} {counted(len(done.repacked_shards), 'shards')} into {done.new_shards:,}. "
             "The old ones go with the last version that needs them."
         )
     lines.append(listing("Kept:", [f"{name}: {why}" for name, why in done.kept_versions.items()]))
@@ -194,7 +198,9 @@ def adopt(
 
     done = adopt(PROMPTS, settings.model_copy(update={"out": dir}), dry_run=dry_run)
     verb = "would adopt at most" if dry_run else "adopted"
-    lines = [f"{dir}: {verb} {done.adopted:,} of {done.rows:,} ids, in {done.shards:,} shard(s)."]
+    lines = [
+        f"{dir}: {verb} {done.adopted:,} of {done.rows:,} ids, in {counted(done.shards, 'shards')}."
+    ]
     if done.worst_error is not None:
         lines.append(f"Their samples are within {done.worst_error:.2%} of the model's tensors.")
     if done.failed:

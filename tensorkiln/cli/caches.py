@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from tensorkiln.cli.output import show
-from tensorkiln.core.atomic import readable_bytes
+from tensorkiln.core.wording import counted, readable_bytes
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.settings import CacheSettings
 
@@ -26,7 +26,7 @@ def update_cache(
 def _summary(result: dict[str, Any], noun: str) -> str:
     changes = ", ".join(f"{result[name]:,} {name}" for name in ("added", "changed", "removed"))
     work = f"{result['encoded']:,} ({result['tokens']:,} tokens)"
-    size = f"{result['shards']:,} shard(s) of {readable_bytes(result['bytes'])} in all"
+    size = f"{counted(result['shards'], 'shards')} of {readable_bytes(result['bytes'])} in all"
     if result["dry_run"]:
         return f"{result[noun]:,} {noun} ({changes}).\nWould encode {work} and write {size}."
     done = f"Encoded {work} and wrote {size}" if result["shards"] else "Nothing to encode"

@@ -10,7 +10,7 @@ from tensorkiln.checkpoints.runs import choose_checkpoint
 from tensorkiln.checkpoints.settings import ConvertSettings
 from tensorkiln.checkpoints.status import status
 from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
-from tensorkiln.core.atomic import readable_bytes
+from tensorkiln.core.wording import readable_bytes
 
 RecheckFlag = Annotated[
     bool, Parameter(help="Hold a published folder to its checksums, even if no file looks changed.")

@@ -1,7 +1,7 @@
 from typing import Annotated
 
 from tensorkiln.cli.output import FLAGS, JsonFlag, show
-from tensorkiln.core.atomic import readable_bytes
+from tensorkiln.core.wording import readable_bytes
 from tensorkiln.parity.settings import ParitySettings
 
 _DEFAULTS = ParitySettings()

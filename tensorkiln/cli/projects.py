@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from tensorkiln.cli.output import show
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import some, suggestion
 
 if TYPE_CHECKING:
     from tensorkiln.core.status import Status
@@ -34,9 +34,7 @@ def named_workflows(project: Project, names: Sequence[str]) -> list[Workflow]:
         )
     for name in names:
         if name not in known:
-            nearest = "".join(
-                f" Did you mean {one}?" for one in difflib.get_close_matches(name, known, 1)
-            )
+            nearest = suggestion(name, known)
             raise InputError(
                 f"{project.path} has no pipeline {name!r}, only {some(known, 20)}.{nearest}"
             )

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensorkiln.core.errors import KilnError
+from tensorkiln.core.wording import readable_bytes
 
 TEMPORARY_SUFFIX = ".kiln-tmp"
 
@@ -84,11 +85,3 @@ def require_space(folder: Path, needed_bytes: int) -> None:
             f"{folder}: this needs {readable_bytes(needed_bytes)}, and only "
             f"{readable_bytes(free_bytes)} is free. Free some space or choose another folder."
         )
-
-
-def readable_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"

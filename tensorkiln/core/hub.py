@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import Digests, stamp
+from tensorkiln.core.wording import first_line
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -136,7 +137,7 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = first_line(error)
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             raise InputError(
                 f"The model {name} is not a folder here, and the hub does not give it ({reason}). "

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from tensorkiln.core.ranks import rank
+from tensorkiln.core.wording import counted
 
 log = logging.getLogger("tensorkiln")
 
@@ -40,13 +41,15 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
 
     def summary() -> str:
         rate = done / max(time.monotonic() - started, 1e-9)
-        left = timedelta(seconds=round(max(total - done, 0) / rate)) if done else "?"
-        return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
+        count = f"{done:,} of {counted(total, unit)}"
+        if not 0 < done < total:
+            return count
+        return f"{count}, {rate:,.1f}/s, {timedelta(seconds=round((total - done) / rate))} left"
 
     def log_line(count: int) -> None:
         nonlocal done, last_line
         done += count
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+        if count and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("%s: %s", title, summary())
 

@@ -1,6 +1,7 @@
 """This process's place in a torchrun launch, if it is in one."""
 
 import os
+import sys
 import threading
 import time
 
@@ -23,6 +24,10 @@ def world_size() -> int:
 
 def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _launched() else 1
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def launch_id(work: object) -> str | None:

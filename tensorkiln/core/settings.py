@@ -1,8 +1,12 @@
 """The base of every settings class. One class gives a command's flags and its project keys."""
 
-from typing import get_origin
+from types import NoneType, UnionType
+from typing import Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Device = Literal["auto", "cpu", "cuda"]
 
 
 class Settings(BaseModel):
@@ -13,7 +17,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _as_people_write_them(cls, given: object) -> object:
-        """Take a key with dashes, as its flag has, and a lone text for a list."""
+        """Take a key with dashes, as its flag has, and a lone value for a list."""
         if not isinstance(given, dict):
             return given
         tidy = {}
@@ -22,9 +26,32 @@ class Settings(BaseModel):
             field = cls.model_fields.get(name)
             if field is None or name in tidy:
                 name = key
-            elif isinstance(value, str) and get_origin(field.annotation) is list:
+            elif isinstance(value, str | int) and _is_list(field.annotation):
                 value = [value]
             if name in tidy:
                 raise ValueError(f"{name} is given twice, once with dashes")
             tidy[name] = value
         return tidy
+
+
+class RowSettings(Settings):
+    """For whatever reads rows, of which a few may be bad."""
+
+    on_error: Literal["fail", "skip"] = "fail"
+    """Whether a bad row stops the run, or is left out and listed."""
+    max_skipped: NonNegativeInt = 100
+    """The most rows that `--on-error skip` may leave out."""
+
+
+def invalid_fields(error: ValidationError) -> list[str]:
+    """A line for each problem, after the name of its field."""
+    return [
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        for problem in error.errors()
+    ]
+
+
+def _is_list(annotation: object) -> bool:
+    """A list, or an optional one."""
+    members = get_args(annotation) if get_origin(annotation) is UnionType else [annotation]
+    return {get_origin(member) for member in members if member is not NoneType} == {list}

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import listing
 
 # Backups and partial downloads (`a.csv~`, `a.csv.part`) already fail the test of the suffix.
 _IGNORED_PREFIXES = (".", "~$", "__MACOSX")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tensorkiln.core.checks import Check
-from tensorkiln.core.errors import some
+from tensorkiln.core.wording import some
 from tensorkiln.parity.decoder import CacheLayer, Decoder
 
 Shapes = list[dict[str, list[int]]]

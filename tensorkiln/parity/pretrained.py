@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
 
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import first_line, some
 from tensorkiln.parity.decoder import CacheLayer
 
 # Shares of the largest logit: about four times the worst rounding measured in right models.
@@ -99,7 +100,7 @@ def load(name: str, dtype: str) -> PretrainedDecoder:
             name, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # transformers, the hub and safetensors each raise their own
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(f"{name} does not load as a causal language model: {reason}") from error
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):

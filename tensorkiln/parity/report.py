@@ -52,7 +52,7 @@ def check_decoder(
     size, size_check = account(decoder, length)
     checks = [*_judge(comparison), greedy_check, sampled_check, size_check]
     report = {
-        "passed": all(check.passed or not check.blocking for check in checks),
+        "passed": not any(check.blocks for check in checks),
         **asdict(comparison),
         "context": context,
         "greedy": asdict(greedy),

@@ -1,10 +1,8 @@
 """What a parity check can be asked for."""
 
-from typing import Literal
-
 from pydantic import Field
 
-from tensorkiln.core.settings import Settings
+from tensorkiln.core.settings import Dtype, Settings
 
 
 class ParitySettings(Settings):
@@ -18,5 +16,5 @@ class ParitySettings(Settings):
     """Seeds the sampling and the checked sequences."""
     context: int | None = Field(None, ge=2)
     """The positions to check and to generate in. By default 16, after any prompt."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: Dtype = "float32"
     """The dtype that MODEL computes in."""

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import some
 from tensorkiln.parity.decoder import CacheLayer
 
 TOKENS = ["<bos>", "A", "B", "C", "D", "X", "Y", "<eos>"]

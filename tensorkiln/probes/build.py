@@ -12,6 +12,7 @@ import torch
 from tensorkiln.core.atomic import replacing, require_space
 from tensorkiln.core.fingerprint import digest_file, stamp
 from tensorkiln.core.progress import progress
+from tensorkiln.core.records import write_record
 from tensorkiln.probes.manifest import PRIVATE, record_path, staged_path
 from tensorkiln.probes.normalise import (
     Content,
@@ -20,7 +21,6 @@ from tensorkiln.probes.normalise import (
     first_mismatch,
     normalise,
 )
-from tensorkiln.probes.notes import write_note
 from tensorkiln.probes.plan import Item, Plan, fingerprints
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.unpickle import load_plain
@@ -70,7 +70,9 @@ def _build_item(plan: Plan, item: Item, left_in_family: int) -> None:
         problem = f"{changed[0]} changed while it was being read. Run again once it is complete."
         record = {"problems": {"snapshots_steady": problem}}
     else:
-        write_note(root, record_path(root, item.family, item.prompt_id), record)
+        write_record(
+            record_path(root, item.family, item.prompt_id), {"item": record}, root / PRIVATE
+        )
     item.record = record
     if "problems" in record:
         item.state, item.reason = "refused", " ".join(record["problems"].values())

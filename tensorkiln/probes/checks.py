@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tensorkiln.core.checks import Check, CheckError
-from tensorkiln.core.errors import KilnError, some
+from tensorkiln.core.errors import KilnError
+from tensorkiln.core.wording import counted, some
 from tensorkiln.probes.plan import Item
 
 ITEM_CHECKS = {
@@ -35,20 +36,20 @@ class BadItemsError(CheckError):
     def __init__(self, checks: Sequence[Check]) -> None:
         self.checks = list(checks)
         KilnError.__init__(self, describe_bad(checks))
-        failed = [check for check in checks if check.blocking and not check.passed]
+        failed = [check for check in checks if check.blocks]
         if not {check.name for check in failed} & {"snapshots_steady", "items_equal_snapshots"}:
             self.exit_status = 2  # the input is at fault, so a retry cannot help
 
 
 def describe_bad(checks: Sequence[Check]) -> str:
-    failed = [check for check in checks if check.blocking and not check.passed]
+    failed = [check for check in checks if check.blocks]
     count = len({name for check in failed for name in check.offenders})
-    headline = f"{count:,} bad item(s). Nothing was published; good ones are kept for the next run."
+    headline = f"{counted(count, 'bad items')}. Nothing was published, and the good ones are kept."
     return "\n  ".join([headline, *(line for c in failed for line in c.detail.split("\n"))])
 
 
 def require_good(checks: Sequence[Check]) -> None:
-    if any(check.blocking and not check.passed for check in checks):
+    if any(check.blocks for check in checks):
         raise BadItemsError(checks)
 
 
@@ -102,4 +103,4 @@ def dataset_checks(items: Sequence[Item]) -> list[Check]:
 
 def _check(name: str, problems: dict[str, str], *, blocking: bool = True) -> Check:
     detail = "\n".join(dict.fromkeys(problems.values()))
-    return Check(name, not problems, detail, len(problems), 0, list(problems), blocking)
+    return Check.of_offenders(name, problems, detail, blocking=blocking)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from torch.utils.data import Dataset
 
-from tensorkiln.core.errors import InputError, KilnError, some
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import digest_file, digest_json
+from tensorkiln.core.wording import some
 from tensorkiln.probes.manifest import (
     MANIFEST,
     READERS_LOCK,

@@ -11,6 +11,7 @@ from tensorkiln.core.atomic import remove_temporaries
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import Digests, digest_json, stamp_before_reading
 from tensorkiln.core.locks import holding
+from tensorkiln.core.records import read_record, write_record
 from tensorkiln.probes.manifest import (
     PRIVATE,
     DamagedManifestError,
@@ -19,7 +20,6 @@ from tensorkiln.probes.manifest import (
     record_path,
     staged_path,
 )
-from tensorkiln.probes.notes import read_note, write_note
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.sources import PATTERNS, find_snapshots
 
@@ -76,7 +76,7 @@ class Plan:
 def plan(settings: ProbeSettings, only: Container[int] | None = None) -> Plan:
     """Prompts outside `only` wait, so that several runs can keep to one set of prompts."""
     root = settings.output_root
-    result = Plan(settings, _own_manifest(root), Digests(read_note(root / _DIGESTS)))
+    result = Plan(settings, _own_manifest(root), Digests(read_record(root / _DIGESTS)))
     families = settings.every_family()
     found = {name: find_snapshots(family) for name, family in families.items()}
     if settings.max_prompts == "all":
@@ -109,7 +109,7 @@ def writing(settings: ProbeSettings, only: Container[int] | None = None) -> Iter
     root = settings.output_root
     # Refuse a foreign folder or a mistyped root before anything is created.
     _own_manifest(root)
-    read_note(root / _DIGESTS)
+    read_record(root / _DIGESTS)
     for family in settings.every_family().values():
         find_snapshots(family)
     with holding(root / PRIVATE / "lock"):
@@ -119,8 +119,10 @@ def writing(settings: ProbeSettings, only: Container[int] | None = None) -> Iter
             yield current
         finally:
             with suppress(OSError):  # only a cache, and a full disk has its own error on the way
-                seen = (read_note(root / _DIGESTS) | current.digests.seen).items()
-                write_note(root, root / _DIGESTS, {p: e for p, e in seen if os.path.exists(p)})
+                known = read_record(root / _DIGESTS)
+                seen = (known | current.digests.seen).items()
+                if (kept := {path: one for path, one in seen if os.path.exists(path)}) != known:
+                    write_record(root / _DIGESTS, kept)
 
 
 def fingerprints(settings: ProbeSettings, name: str, digests: Iterable[str]) -> dict[str, Any]:
@@ -146,7 +148,7 @@ def _own_manifest(root: Path) -> dict[str, Any] | None:
 
 def _judge(plan: Plan, item: Item, published: dict[str, Any]) -> None:
     where = plan.settings.output_root, item.family, item.prompt_id
-    last_build = read_note(record_path(*where))
+    last_build = read_record(record_path(*where)).get("item", {})
     known = [record for record in (published, last_build) if "source_fingerprints" in record]
     if not known:
         if published:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.core.atomic import remove, sync, write_json
-from tensorkiln.core.errors import InputError, KilnError, listing
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.core.wording import listing
 from tensorkiln.probes.checks import dataset_checks, item_checks, require_good
 from tensorkiln.probes.manifest import (
     DATASET_VERSION,

@@ -1,30 +1,30 @@
 """The report's files, and whether they describe the published dataset. Imports nothing heavy."""
 
 from tensorkiln.core.fingerprint import digest_file, digest_json
+from tensorkiln.core.records import read_record, write_record
 from tensorkiln.probes.manifest import PRIVATE, REPORT_FOLDER
-from tensorkiln.probes.notes import read_note, write_note
 from tensorkiln.probes.plan import Plan
 
 SUMMARY = "summary.parquet"
 RECORDS = "records.parquet"
 PLOT = "features.png"
-_NOTE = f"{PRIVATE}/report.json"
+_RECORD = f"{PRIVATE}/report.json"
 
 
 def report_is_fresh(plan: Plan) -> bool:
-    return read_note(plan.settings.output_root / _NOTE) == _describe(plan)
+    return read_record(plan.settings.output_root / _RECORD) == _describe(plan)
 
 
 def report(plan: Plan) -> bool:
     """Bring the report up to date, and say whether that took any work. Needs the writer's lock."""
     root = plan.settings.output_root
-    noted, found = read_note(root / _NOTE), _describe(plan)
+    noted, found = read_record(root / _RECORD), _describe(plan)
     if noted == found:
         return False
     from tensorkiln.probes.measure import write_report
 
     write_report(root, reuse=RECORDS in noted and noted[RECORDS] == found[RECORDS])
-    write_note(root, root / _NOTE, _describe(plan))
+    write_record(root / _RECORD, _describe(plan))
     return True
 
 

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from tensorkiln.core.errors import KilnError, explained_os_errors, some
+from tensorkiln.core.errors import KilnError, explained_os_errors
 from tensorkiln.core.status import Status
+from tensorkiln.core.wording import some
 from tensorkiln.probes.checks import dataset_checks
 from tensorkiln.probes.plan import Item, plan
 from tensorkiln.probes.publish import is_published, require_prompts
@@ -20,7 +21,7 @@ def probe_status(name: str, settings: ProbeSettings) -> Status:
         return Status("blocked", [str(error)])
     counts = {"items": len(planned.wanted), **Counter(str(item.state) for item in planned.items)}
     reasons = grouped([item for item in planned.items if item.state != "fresh"])
-    failed = [c.detail for c in dataset_checks(planned.wanted) if c.blocking and not c.passed]
+    failed = [c.detail for c in dataset_checks(planned.wanted) if c.blocks]
     if failed or "refused" in counts or "absent" in counts:
         return Status(
             "blocked", reasons + failed, "mend these snapshots, or leave them out", counts

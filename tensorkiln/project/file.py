@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.formats import require_known_format
+from tensorkiln.core.wording import first_line, listing
 from tensorkiln.project.problems import invalid_values, place, repeated_keys
 from tensorkiln.project.schema import SECTIONS, ProjectFile
 
@@ -77,7 +78,7 @@ def _parse(path: Path) -> tuple[yaml.Node | None, Any]:
             "around a value that has `*`, `:` or `#`."
         ) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        reason = str(error).splitlines()[0]
+        reason = first_line(error)
         raise InputError(f"{path}: not valid YAML: {reason}. Save it as UTF-8 text.") from error
 
 

@@ -1,12 +1,13 @@
 """What is wrong in a project file: each problem with its line, and the nearest valid spelling."""
 
-import difflib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
+
+from tensorkiln.core.wording import suggestion
 
 Location = Sequence[str | int]
 
@@ -34,11 +35,13 @@ def invalid_values(
         fault = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if kind == "extra_forbidden":
             keys = sorted(_keys(model, location[:-1]))
-            fault = "unknown key" + (_nearest(location[-1], keys) or f". Valid: {', '.join(keys)}")
+            fault = "unknown key." + (
+                suggestion(location[-1], keys) or f" Valid: {', '.join(keys)}"
+            )
         elif kind == "missing":
             fault = f"the key {location[-1]} is missing"
         elif kind == "literal_error":
-            fault += f", not {given!r}" + _nearest(given, re.findall(r"'(.*?)'", problem["msg"]))
+            fault += f", not {given!r}." + suggestion(given, re.findall(r"'(.*?)'", problem["msg"]))
         elif kind == "string_pattern_mismatch" and location[-1] == "[key]":
             fault = "a name is a letter, then letters, digits and underscores"
         elif kind == "string_type" and given is not None and not isinstance(given, dict | list):
@@ -66,11 +69,6 @@ def place(node: yaml.Node | None, location: Location) -> str:
         line = key.start_mark.line + 1
         path.append(str(step))
     return f"line {line}" + (f", {'.'.join(path)}" if path else "")
-
-
-def _nearest(given: object, valid: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(str(given).lower(), list(valid), n=1, cutoff=0.5)
-    return f". Did you mean {matches[0]}?" if matches else ""
 
 
 def _keys(annotation: Any, location: Location) -> set[str]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.core.errors import MAX_LISTED_PROBLEMS, InputError, listing
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
 from tensorkiln.core.sources import SourceFile
+from tensorkiln.core.wording import MAX_LISTED_PROBLEMS, listing
 from tensorkiln.prompts.parse import Kind
 from tensorkiln.prompts.settings import PromptSettings
 from tensorkiln.tables.records import place

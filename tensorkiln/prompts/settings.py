@@ -3,18 +3,17 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from pydantic import Field, field_validator
 
-from tensorkiln.core.settings import Settings
+from tensorkiln.core.settings import RowSettings
 from tensorkiln.core.sources import SourceFile, find_files
 from tensorkiln.tables import TABLE_SUFFIXES
 
 SUFFIXES = (*TABLE_SUFFIXES, ".txt", ".txt.gz")
 
 
-class PromptSettings(Settings):
+class PromptSettings(RowSettings):
     prompts: list[Path] = Field(min_length=1)
     """Files (JSONL, JSON, CSV, TSV, Parquet, text), folders or globs that hold the prompts."""
     overrides: list[Path] = Field(default_factory=list)
@@ -27,15 +26,6 @@ class PromptSettings(Settings):
     """The column of prompts. By default `prompt`, `caption` or `text`. Several give variants."""
     encoding: str | None = None
     """The encoding of files with no byte order mark. By default UTF-8, or else Windows-1252."""
-    on_error: Literal["fail", "skip"] = "fail"
-    """Whether a bad row stops the run, or is left out and listed."""
-    max_skipped: int = Field(default=100, ge=0)
-    """With `--on-error skip`, the run still stops if more rows than this are bad."""
-
-    @field_validator("prompt_column", mode="before")
-    @classmethod
-    def _one_name_or_many(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("encoding")
     @classmethod

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.core.errors import MAX_LISTED_PROBLEMS
 from tensorkiln.core.progress import log
 from tensorkiln.core.sources import SourceFile
+from tensorkiln.core.wording import MAX_LISTED_PROBLEMS
 from tensorkiln.prompts import overrides
 from tensorkiln.prompts.memo import Memo
 from tensorkiln.prompts.parse import Kind

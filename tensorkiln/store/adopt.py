@@ -18,27 +18,27 @@ import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove
 from tensorkiln.core.checks import Check
-from tensorkiln.core.errors import InputError, KilnError, listing, some
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import require_unchanged, stamp_before_reading
+from tensorkiln.core.headers import DTYPE_OF_CODE, Header, read_header
 from tensorkiln.core.locks import holding
 from tensorkiln.core.progress import progress
+from tensorkiln.core.records import Json
+from tensorkiln.core.wording import listing, some
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory, unused_unit
-from tensorkiln.store.pipeline import Encoder, Json, Pipeline, Survey
+from tensorkiln.store.pipeline import Encoder, Pipeline, Survey
 from tensorkiln.store.plan import pending_units, read_plan
 from tensorkiln.store.planner import inputs_digest, make_plan, take_survey
 from tensorkiln.store.publish import publish
 from tensorkiln.store.rows import TEXT, Layout, Refusal, Row, numbers, values
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.shards import (
-    DTYPES,
     SHARD_NAME,
-    Header,
     as_tensor,
     describe_row,
     is_finite,
     read_bytes,
-    read_header,
     read_shard,
 )
 from tensorkiln.store.units import members
@@ -171,7 +171,7 @@ def _well_shaped(
         tensor, shape = header.tensors.get(row.id) if header else None, layout.shape(row.length)
         if tensor is None:
             done.failed[row.id] = f"{name} " + ("lacks it" if header else "is missing or cut short")
-        elif DTYPES.get(tensor["dtype"]) != layout.dtype:
+        elif DTYPE_OF_CODE.get(tensor["dtype"]) != layout.dtype:
             done.failed[row.id] = f"it is {tensor['dtype']}, and --store-dtype is {layout.dtype}"
         elif tuple(tensor["shape"]) != shape:
             done.failed[row.id] = f"its shape is {tensor['shape']}, and should be {list(shape)}"
@@ -220,7 +220,6 @@ def _take_over(
     if check:
         done.worst_error = max(done.worst_error or 0.0, check.figure or 0.0)
     record = {"header": header.digest, **about, "check": asdict(check) if check else None}
-    folder.adopted.mkdir(exist_ok=True)
     folder.write_record(
         f"adopted/{name}", record | {"rows": {row.id: described[row.id] for row in rows}}
     )

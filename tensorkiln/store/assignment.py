@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.core.records import Json
 from tensorkiln.store import units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import Inventory
-from tensorkiln.store.pipeline import Json, Survey
+from tensorkiln.store.pipeline import Survey
 from tensorkiln.store.plan import Plan, Unit, without_refused
 from tensorkiln.store.rows import (
     MEASURE_COLUMNS,

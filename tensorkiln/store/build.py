@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorkiln.core.atomic import commit, temporary_path
 from tensorkiln.core.checks import Check, require_passed
-from tensorkiln.core.errors import some
 from tensorkiln.core.progress import Advance, log
+from tensorkiln.core.wording import some
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import clear_mark, mark_damaged
 from tensorkiln.store.pipeline import Encoder
@@ -158,18 +158,16 @@ class Builder:
         ]
         infinite = [row.id for row, tensor in rows if not is_finite(tensor)]
         return [
-            Check(
+            Check.of_offenders(
                 "shapes",
-                not misshapen,
+                misshapen,
                 f"the tensors of {some(misshapen)} do not have their planned shape and type",
-                offenders=misshapen,
             ),
-            Check(
+            Check.of_offenders(
                 "finite",
-                not infinite,
+                infinite,
                 f"NaN or infinity in {some(infinite)}. Check the model's weights; with float16 as "
                 "--compute-dtype or --store-dtype, use bfloat16.",
-                offenders=infinite,
             ),
         ]
 

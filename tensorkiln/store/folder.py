@@ -6,12 +6,8 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import xxhash
-
-from tensorkiln.core.atomic import write_json
-from tensorkiln.core.formats import require_known_format
+from tensorkiln.core.records import Json, read_record, write_record
 
 FORMAT = 1
 VERSION_NAME = re.compile(r"[0-9a-f]{16}")
@@ -73,21 +69,11 @@ class Folder:
         names = (path.stem.removeprefix("catalogue-") for path in paths)
         return sorted(filter(VERSION_NAME.fullmatch, names))
 
-    def record(self, name: str) -> dict[str, Any]:
-        """A record in `.kiln`; empty where it is absent or damaged."""
-        path = self.kiln / f"{name}.json"
-        try:
-            record = json.loads(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return {}
-        if not isinstance(record, dict) or "format" not in record:
-            return {}
-        require_known_format(path, record.pop("format"), FORMAT)
-        return record if record.pop("checksum", None) == _checksum(record) else {}
+    def record(self, name: str) -> Json:
+        return read_record(self.kiln / f"{name}.json")
 
-    def write_record(self, name: str, record: dict[str, Any]) -> None:
-        self.staging.mkdir(parents=True, exist_ok=True)
-        write_json(self.kiln / f"{name}.json", sealed(record), self.staging)
+    def write_record(self, name: str, content: Json) -> None:
+        write_record(self.kiln / f"{name}.json", content, self.staging)
 
     def read_index(self) -> dict[str, str] | None:
         """None where it is absent, or not a map of ids to file names."""
@@ -109,12 +95,3 @@ class Folder:
                     with suppress(FileNotFoundError):  # gc ran beside a caller with no lock
                         sizes[entry.name] = entry.stat().st_size
         return sizes
-
-
-def sealed(record: dict[str, Any]) -> dict[str, Any]:
-    """A record as it is stored."""
-    return {"format": FORMAT, "checksum": _checksum(record), **record}
-
-
-def _checksum(record: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(record).encode())

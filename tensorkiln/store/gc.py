@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove, remove_temporaries, sync
-from tensorkiln.core.errors import KilnError, some
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.locks import try_lock
 from tensorkiln.core.progress import log
+from tensorkiln.core.wording import some
 from tensorkiln.store import units
 from tensorkiln.store.catalogue import Catalogue, read_catalogue
 from tensorkiln.store.folder import Folder

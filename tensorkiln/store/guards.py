@@ -6,7 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.core.errors import MAX_LISTED_PROBLEMS, InputError, listing
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import MAX_LISTED_PROBLEMS, listing
 from tensorkiln.store.settings import CacheSettings
 
 _MIN_AUTO_REMOVED = 1000

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from tensorkiln.core.records import Json
+
 if TYPE_CHECKING:
     import pyarrow as pa
     from torch import Tensor
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
     from tensorkiln.core.fingerprint import Digests
     from tensorkiln.core.progress import Advance
     from tensorkiln.store.rows import Layout, Refusal, Row
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove
 from tensorkiln.core.fingerprint import Digests, digest_json
+from tensorkiln.core.records import Json
 from tensorkiln.store import guards
 from tensorkiln.store.assignment import assign, known_rows, locate
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory, unsound_files, unused_unit
-from tensorkiln.store.pipeline import Json, Memory, Pipeline, Survey
+from tensorkiln.store.pipeline import Memory, Pipeline, Survey
 from tensorkiln.store.plan import Plan, read_plan, write_plan
 from tensorkiln.store.recovery import published_catalogue
 from tensorkiln.store.rows import (
@@ -21,11 +22,11 @@ from tensorkiln.store.rows import (
     numbers,
     positions,
 )
-from tensorkiln.store.settings import COMPUTE_FIELDS, CacheSettings
+from tensorkiln.store.settings import CacheSettings
 
 
 def inputs_digest(pipeline: Pipeline, settings: CacheSettings) -> str:
-    chosen = settings.model_dump(mode="json", exclude={"out", *COMPUTE_FIELDS})
+    chosen = settings.model_dump(mode="json", exclude={"out", *settings.compute_fields})
     return digest_json([pipeline.name, chosen, pipeline.stamps(settings)])
 
 

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from tensorkiln.core.atomic import replacing
 from tensorkiln.core.checks import Check, require_passed
-from tensorkiln.core.errors import KilnError, some
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.fingerprint import digest_file, stamp
+from tensorkiln.core.wording import some
 from tensorkiln.store import guards
 from tensorkiln.store.catalogue import Catalogue, read_catalogue, version_of, write_catalogue
 from tensorkiln.store.folder import Folder
@@ -98,7 +99,7 @@ def commit_version(folder: Folder, catalogue: Catalogue, plan: Plan | None) -> N
 def _completeness(missing: pa.Table) -> Check:
     ids, units = missing["id"].to_pylist(), sorted(missing["unit"].unique().to_pylist())
     detail = f"no sound shard holds {some(ids)}. Run again to build units {some(units)}."
-    return Check("every_id_present", not ids, detail if ids else "", len(ids), 0, ids)
+    return Check.of_offenders("every_id_present", ids, detail)
 
 
 def index_is_current(folder: Folder, version: str, *, wanted: bool) -> bool:

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.progress import log
+from tensorkiln.core.records import Json
 from tensorkiln.store.catalogue import COLUMNS, Catalogue, read_catalogue, version_of
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.pipeline import Json
 from tensorkiln.store.plan import Plan, read_plan, without_refused
 from tensorkiln.store.publish import catalogue_of, commit_version
 from tensorkiln.store.rows import Layout

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tensorkiln.core.errors import KilnError, listing, some
+from tensorkiln.core.errors import KilnError
+from tensorkiln.core.wording import listing, some
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import clear_mark, unsound_files

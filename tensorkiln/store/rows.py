@@ -9,6 +9,8 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from tensorkiln.core.headers import DTYPES
+
 TEXT = pa.large_string()
 FILE_NAME = pa.dictionary(pa.int32(), TEXT)  # many rows share one
 SOURCE_COLUMNS = pa.schema(
@@ -23,7 +25,6 @@ STORED_SOURCE_COLUMNS = SOURCE_COLUMNS.set(3, pa.field("origin", FILE_NAME))
 MEASURE_COLUMNS = pa.schema({"length": pa.int64(), "info": TEXT})
 PLACE_COLUMNS = pa.schema({"file": FILE_NAME, "offset": pa.int64(), "checksum": pa.uint64()})
 
-_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _ROWS_AT_ONCE = 65_536
 
 
@@ -37,7 +38,7 @@ class Layout:
 
     @property
     def token_bytes(self) -> int:
-        return self.width * _ITEM_BYTES[self.dtype]
+        return self.width * DTYPES[self.dtype].item_bytes
 
     def shape(self, length: int) -> tuple[int, ...]:
         return (self.width,) if self.pooled else (length, self.width)

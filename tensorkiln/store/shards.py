@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
 from tensorkiln.core.atomic import follow_umask
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.formats import require_known_format
+from tensorkiln.core.headers import read_header
 from tensorkiln.store.folder import FORMAT, Folder
 from tensorkiln.store.rows import Row, checksum
 
@@ -22,28 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SHARD_NAME = re.compile(r"shard-(\d{6,})-([0-9a-f]{16})\.safetensors")
-DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _METADATA_KEY = "tensorkiln"
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-
-
-@dataclass(frozen=True)
-class Header:
-    """The header of any safetensors file."""
-
-    tensors: dict[str, Any]
-    metadata: dict[str, str]
-    data_start: int
-    digest: str
-
-    def offset(self, name: str) -> int:
-        return int(self.data_start + self.tensors[name]["data_offsets"][0])
-
-    @property
-    def file_bytes(self) -> int:
-        ends = (tensor["data_offsets"][1] for tensor in self.tensors.values())
-        return int(self.data_start + max(ends, default=0))
 
 
 @dataclass(frozen=True)
@@ -61,19 +39,6 @@ class Shard:
     about: dict[str, Any]
     """The identity, the layout, how it was encoded, and its check."""
     rows: list[tuple[Row, Place]]
-
-
-def read_header(path: Path) -> Header | None:
-    """None where the file is absent or its header is damaged. safetensors tells no offsets."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            raw = file.read(length) if length <= _MAX_HEADER_BYTES else b""
-        tensors = json.loads(raw)
-        metadata = tensors.pop("__metadata__", None) or {}
-    except (FileNotFoundError, ValueError, AttributeError, TypeError):
-        return None
-    return Header(tensors, metadata, _LENGTH_BYTES + length, xxhash.xxh3_64_hexdigest(raw))
 
 
 def read_shard(path: Path) -> Shard | None:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tensorkiln.core.atomic import readable_bytes
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.status import Status
+from tensorkiln.core.wording import counted, readable_bytes
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.guards import RebuildError, require_few_skipped
 from tensorkiln.store.pipeline import Pipeline
@@ -65,6 +65,7 @@ def _reasons(pipeline: Pipeline, folder: Folder, plan: Plan, counts: dict[str, A
 
 def _cost(pipeline: Pipeline, counts: dict[str, Any]) -> str:
     return (
-        f"to do: encode {counts['encoded']:,} {pipeline.noun} ({counts['tokens']:,} tokens) and "
-        f"write {counts['shards']:,} shard(s), {readable_bytes(counts['bytes'])}"
+        f"to do: encode {counted(counts['encoded'], pipeline.noun)} "
+        f"({counted(counts['tokens'], 'tokens')}) and "
+        f"write {counted(counts['shards'], 'shards')}, {readable_bytes(counts['bytes'])}"
     )

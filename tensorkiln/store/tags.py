@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorkiln.core.atomic import write_json
-from tensorkiln.core.errors import InputError, KilnError, some
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.locks import holding
+from tensorkiln.core.records import write_record
+from tensorkiln.core.wording import some
 from tensorkiln.store.catalogue import read_catalogue
-from tensorkiln.store.folder import VERSION_NAME, Folder, sealed
+from tensorkiln.store.folder import VERSION_NAME, Folder
 
 _TAG_NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -32,7 +33,7 @@ def editing_tags(folder: Folder) -> Iterator[dict[str, str]]:
         tags = dict(before)
         yield tags
         if tags != before:
-            write_json(folder.tags, sealed({"tags": tags}))
+            write_record(folder.tags, {"tags": tags})
 
 
 def find_version(folder: Folder, name: str) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove
-from tensorkiln.core.errors import KilnError, listing
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.locks import holding_as_team, opened_lock, try_lock
 from tensorkiln.core.progress import log
 from tensorkiln.core.ranks import launch_id, rank
+from tensorkiln.core.wording import listing
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.plan import Plan, pending_units, read_plan, read_receipt, refused_rows
@@ -76,7 +77,6 @@ def update(
 def _begin(pipeline: Pipeline, settings: CacheSettings, *, rebuild: bool) -> None:
     """Plan, and note what is to do: other ranks may finish units before rank 0 first looks."""
     folder, plan = Folder(settings.out), plan_cache(pipeline, settings, rebuild=rebuild)
-    folder.work.mkdir(exist_ok=True)
     outset = {"forecast": forecast(pipeline, folder, plan), "pending": pending_units(folder, plan)}
     folder.write_record("work/outset", outset)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.core.checks import Check
-from tensorkiln.core.errors import some
 from tensorkiln.core.progress import progress
+from tensorkiln.core.wording import some
 from tensorkiln.store.catalogue import Catalogue, read_catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import in_files, mark_damaged, marked_damaged
@@ -49,13 +49,19 @@ class Findings:
         shards = [f"{name} {problem}" for name, problem in self.damaged.items()]
         ids = self.lost_ids
         return [
-            _check("shards_whole", list(self.damaged), "; ".join(shards[:20])),
-            _check("tensors_intact", ids, f"the bytes of {some(ids, 20)} are wrong or gone"),
-            _check("catalogue_intact", ["catalogue"] * (not self.catalogue_sound), _LOST),
-            _check("index_matches", ["index.json"] * (not self.index_sound), _STRAYS),
-            _check("tags_whole", tags["damaged"], f"{some(tags['damaged'])} need those shards"),
-            _check("tags_listed", tags["lost"], f"{some(tags['lost'])}: {_LOST}"),
-            _check(
+            Check.of_offenders("shards_whole", list(self.damaged), "; ".join(shards[:20])),
+            Check.of_offenders(
+                "tensors_intact", ids, f"the bytes of {some(ids, 20)} are wrong or gone"
+            ),
+            Check.of_offenders(
+                "catalogue_intact", ["catalogue"] * (not self.catalogue_sound), _LOST
+            ),
+            Check.of_offenders("index_matches", ["index.json"] * (not self.index_sound), _STRAYS),
+            Check.of_offenders(
+                "tags_whole", tags["damaged"], f"{some(tags['damaged'])} need those shards"
+            ),
+            Check.of_offenders("tags_listed", tags["lost"], f"{some(tags['lost'])}: {_LOST}"),
+            Check.of_offenders(
                 "unneeded_shards_whole",
                 self.unneeded,
                 f"{some(self.unneeded)}: damaged, but in no current or tagged version",
@@ -151,7 +157,3 @@ def _index_matches(folder: Folder, catalogue: Catalogue) -> bool:
     index, rows = folder.read_index() or {}, catalogue.rows
     entries = zip(values(rows["id"]), values(rows["file"]), strict=True)
     return len(index) == len(rows) and all(index.get(id) == name for id, name in entries)
-
-
-def _check(name: str, offenders: list[str], detail: str, *, blocking: bool = True) -> Check:
-    return Check(name, not offenders, detail if offenders else "", None, None, offenders, blocking)

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.headers import DTYPE_OF_CODE, Header, read_header
 from tensorkiln.core.progress import log
 from tensorkiln.store.catalogue import LOOKUPS, Catalogue, lookup_hash, read_catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.rows import values
-from tensorkiln.store.shards import DTYPES, Header, read_header
 from tensorkiln.store.tags import find_version, unknown_version
 
 
@@ -158,7 +158,7 @@ class IndexView:
             raise KilnError(f"{self._root / name} lacks {id!r}. Restore it, or encode it again.")
         tensor = header.tensors[id]
         start, end = tensor["data_offsets"]
-        dtype, shape = DTYPES[tensor["dtype"]], tuple(tensor["shape"])
+        dtype, shape = DTYPE_OF_CODE[tensor["dtype"]], tuple(tensor["shape"])
         return Entry(id, name, header.offset(id), end - start, dtype, shape, None)
 
     def id_of(self, text: str) -> str:

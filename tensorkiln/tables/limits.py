@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorkiln.core.atomic import readable_bytes
+from tensorkiln.core.wording import readable_bytes
 from tensorkiln.tables.records import TableError
 
 MAX_ROW_CHARACTERS = 16_000_000

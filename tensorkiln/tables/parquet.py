@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensorkiln.core.wording import first_line
 from tensorkiln.tables import limits
 from tensorkiln.tables.records import ABSENT, Column, Item, Record, TableError, locate, near_misses
 from tensorkiln.tables.text import refuse_stranger
@@ -21,7 +22,7 @@ def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Item]:
             parquet = pq.ParquetFile(file, buffer_size=1 << 20, page_checksum_verification=True)
             yield from _records(parquet, path, columns)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
+            reason = first_line(error)
             problem = f"this is not a complete Parquet file ({reason}). Copy or write it again."
             raise TableError(path, 0, problem) from error
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.wording import some
 
 ABSENT = object()
 """The value of an optional column that the file, or this row of it, does not have."""

@@ -13,7 +13,7 @@ from tensorkiln.compute.agreement import limit_for
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.progress import Advance, log
-from tensorkiln.store.pipeline import Json
+from tensorkiln.core.records import Json
 from tensorkiln.store.rows import Row
 from tensorkiln.text.architectures import fastest_path
 from tensorkiln.text.budget import default_budget, has_linear_attention, uses_fla

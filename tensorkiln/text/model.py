@@ -14,7 +14,8 @@ from transformers import (
 )
 
 from tensorkiln.compute.devices import to_device
-from tensorkiln.core.errors import InputError, KilnError, some
+from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.wording import some
 from tensorkiln.text.model_files import loading
 from tensorkiln.text.recipe import Recipe
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import Digests, digest_json
 from tensorkiln.core.hub import ModelSource
+from tensorkiln.core.wording import first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -106,10 +107,9 @@ def loading(what: str) -> Iterator[None]:
     except (MemoryError, PermissionError, KilnError):
         raise
     except Exception as error:
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
-            f"Could not load {what}: {reason}\nCheck that the files are whole, and that this "
-            "version of transformers knows the model without its own code."
+            f"Could not load {what}: {first_line(error)}.\nCheck that the files are whole, and that "
+            "this version of transformers knows the model without its own code."
         ) from error
 
 

@@ -7,12 +7,14 @@ from dataclasses import asdict
 
 import pyarrow as pa
 
-from tensorkiln.core.errors import InputError, some
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json, stamp
 from tensorkiln.core.hub import find_model, model_stamps
 from tensorkiln.core.progress import log, progress
+from tensorkiln.core.records import Json
+from tensorkiln.core.wording import some
 from tensorkiln.prompts.settings import prompt_files
-from tensorkiln.store.pipeline import Encoder, Json, Memory, Pipeline, Survey
+from tensorkiln.store.pipeline import Encoder, Memory, Pipeline, Survey
 from tensorkiln.store.rows import SOURCE_COLUMNS, TEXT, Layout, Row, text_key, values
 from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path

@@ -50,8 +50,3 @@ class RecipeSettings(Settings):
         return arguments and {
             name: _BOOLEANS.get(str(value).lower(), value) for name, value in arguments.items()
         }
-
-    @field_validator("layer", mode="before")
-    @classmethod
-    def _one_layer_or_many(cls, value: object) -> object:
-        return [value] if isinstance(value, int) else value

@@ -11,7 +11,7 @@ from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import Digests, digest_json
 from tensorkiln.core.hub import ModelSource, model_stamps
-from tensorkiln.store.pipeline import Json
+from tensorkiln.core.records import Json
 from tensorkiln.store.rows import Row
 from tensorkiln.text import model_files
 from tensorkiln.text.model import load_model, plain_pass

@@ -1,7 +1,7 @@
 """The settings of a prompt cache."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
@@ -12,6 +12,10 @@ from tensorkiln.text.recipe_settings import RecipeSettings
 
 
 class EmbedSettings(RecipeSettings, PromptSettings, CacheSettings):
+    compute_fields: ClassVar[set[str]] = CacheSettings.compute_fields | {
+        *("token_budget", "fast_path", "backend", "tp_size", "sglang_python")
+    }
+
     model: str
     """A hub name, a model folder, or a pipeline folder with tokenizer/ and text_encoder/."""
     recipe: str | RecipeSettings | None = None

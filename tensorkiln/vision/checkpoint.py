@@ -1,9 +1,9 @@
 """The vision encoder's share of a Ming-Omni checkpoint, read without torch."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,9 +12,12 @@ import xxhash
 from pydantic import BaseModel, PositiveInt, ValidationError, model_validator
 from safetensors import SafetensorError, safe_open
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.headers import DTYPE_OF_CODE, FLOATS, read_header
 from tensorkiln.core.hub import ModelSource
+from tensorkiln.core.settings import invalid_fields
+from tensorkiln.core.wording import listing
 
 CONFIG = "config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
@@ -30,7 +33,6 @@ _OTHER_SPELLINGS = {
     "vision.merger.mlp.2.": "vision.merger.linear_fc2.",
     "linear_proj.proj.": "linear_proj.",
 }
-_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _READ_BYTES = 4 << 20
 
 
@@ -105,9 +107,7 @@ class StoredTensor:
 
 
 def invalid_config(model: ModelSource, file: str, error: ValidationError) -> InputError:
-    problems = [
-        ": ".join([*map(str, problem["loc"][:1]), problem["msg"]]) for problem in error.errors()
-    ]
+    problems = invalid_fields(error)
     return InputError(listing(f"{model.name}/{file} has wrong settings. Mend them:", problems))
 
 
@@ -155,7 +155,7 @@ def find_tensors(model: ModelSource, architecture: Architecture) -> dict[str, St
                 problems.append(
                     f"{tensor.key} has shape {list(tensor.shape)}, not {list(shapes[name])}"
                 )
-            elif tensor.dtype not in _FLOAT_DTYPES:
+            elif DTYPE_OF_CODE.get(tensor.dtype) not in FLOATS:
                 problems.append(f"{tensor.key} is quantised ({tensor.dtype})")
             tensors[name] = tensor
     problems += [f"{name} is missing" for name in sorted(shapes.keys() - tensors.keys())]
@@ -168,18 +168,15 @@ def find_tensors(model: ModelSource, architecture: Architecture) -> dict[str, St
 def _wanted_tensors(file: Path) -> Iterable[StoredTensor]:
     if not file.is_file():
         raise InputError(f"{file} is missing, and holds vision weights. Download it.")
-    try:
-        # The library validates the header, but does not tell where a tensor lies.
-        with safe_open(file, framework="numpy"), file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            data_start = stream.tell()
-    except SafetensorError as error:
-        raise InputError(
-            f"{file} is cut short, or is not a safetensors file ({error}). Download it again."
-        ) from None
-    for key, entry in header.items():
+    header = None
+    # The library validates the file, but does not tell where a tensor lies.
+    with suppress(SafetensorError), safe_open(file, framework="numpy"):
+        header = read_header(file)
+    if header is None:
+        raise InputError(f"{file} is cut short, or is not a safetensors file. Download it again.")
+    for key, entry in header.tensors.items():
         if _WANTED.match(key):
-            start, end = (data_start + offset for offset in entry["data_offsets"])
+            start, end = (header.data_start + offset for offset in entry["data_offsets"])
             yield StoredTensor(file, key, entry["dtype"], tuple(entry["shape"]), range(start, end))
 
 

@@ -1,6 +1,5 @@
 """Rows of a plan -> pictures, decoded in threads a bounded way ahead of the model."""
 
-import os
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -9,7 +8,7 @@ from threading import Event
 
 from tensorkiln.compute.lanes import stop_if_abandoned
 from tensorkiln.core.fingerprint import Digests
-from tensorkiln.core.ranks import local_world_size
+from tensorkiln.core.ranks import local_world_size, usable_cores
 from tensorkiln.store.rows import Refusal, Row
 from tensorkiln.vision.media import Media, holding_content
 from tensorkiln.vision.patches import Picture, to_patches
@@ -40,7 +39,7 @@ def decoded_ahead(
     rows: Sequence[Row], preprocessing: Preprocessing, patches_ahead: int
 ) -> Generator[tuple[Row, Decoded]]:
     """In order. Ahead by a file for each thread, or by so many patches where that is more."""
-    threads = min(_MAX_THREADS, max(1, _cores() // local_world_size()))
+    threads = min(_MAX_THREADS, max(1, usable_cores() // local_world_size()))
     queue: deque[tuple[Row, Future[Decoded]]] = deque()
     queued_tokens, tokens_ahead = 0, patches_ahead // preprocessing.merge_size**2
     stop, pool = Event(), ThreadPoolExecutor(threads)
@@ -63,7 +62,3 @@ def decoded_ahead(
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -18,7 +18,7 @@ from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.hub import ModelSource
 from tensorkiln.core.progress import Advance, log
-from tensorkiln.store.pipeline import Json
+from tensorkiln.core.records import Json
 from tensorkiln.store.rows import Refusal, Row
 from tensorkiln.vision.checkpoint import digest_weights, find_tensors
 from tensorkiln.vision.decoding import decode, decoded_ahead, media_of

@@ -12,11 +12,13 @@ from typing import TypeVar, cast
 import pyarrow as pa
 from pydantic import ValidationError
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import Digests, digest_json, stamp
 from tensorkiln.core.hub import ModelSource, find_model, model_stamps
 from tensorkiln.core.progress import log, progress
-from tensorkiln.store.pipeline import Encoder, Json, Memory, Pipeline, Survey
+from tensorkiln.core.records import Json
+from tensorkiln.core.wording import listing
+from tensorkiln.store.pipeline import Encoder, Memory, Pipeline, Survey
 from tensorkiln.store.rows import SOURCE_COLUMNS, Layout, Refusal, Row
 from tensorkiln.vision import checkpoint
 from tensorkiln.vision.preprocessing import Kind, Preprocessing, UnreadableError

@@ -1,7 +1,7 @@
 """The settings of a media cache."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -9,6 +9,8 @@ from tensorkiln.store.settings import CacheSettings
 
 
 class MediaSettings(CacheSettings):
+    compute_fields: ClassVar[set[str]] = CacheSettings.compute_fields | {"patch_budget"}
+
     media: Annotated[list[Path], Field(min_length=1)]
     """Files, folders, globs, or tables with the columns `id` and `image` or `video`."""
     min_pixels: PositiveInt | None = None

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorkiln.core.errors import InputError, listing
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.sources import SourceFile, find_files
+from tensorkiln.core.wording import listing
 from tensorkiln.tables import (
     ABSENT,
     TABLE_SUFFIXES,

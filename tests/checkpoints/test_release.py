@@ -19,7 +19,8 @@ from tensorkiln.checkpoints import build, gate, plan, release, status
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.core.locks import holding
 from tensorkiln.core.progress import log
-from tests.checkpoints.runs import LAST, contents, edit_settings, flip_bit, read_json, weights
+from tensorkiln.core.records import read_record, write_record
+from tests.checkpoints.runs import LAST, contents, edit_settings, flip_bit, weights
 
 
 def leftovers(out):
@@ -91,9 +92,9 @@ def test_a_damaged_release_is_noticed_and_rebuilt(convert, out, damage):
 def test_recheck_finds_damage_that_left_the_stamps_alone(convert, run, out):
     convert()
     flip_bit(out / "model.safetensors", 100_000)
-    note = read_json(release.workshop(out) / "fresh.json")
+    note = read_record(release.workshop(out) / "fresh.json")
     note["stamps"] |= status.stamp_files(out)
-    (release.workshop(out) / "fresh.json").write_text(json.dumps(note))
+    write_record(release.workshop(out) / "fresh.json", note)
     assert not convert().json["converted"]
     assert convert("--recheck").json["converted"]
 

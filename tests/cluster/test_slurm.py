@@ -60,7 +60,7 @@ def test_a_build_outlives_preemption_a_time_limit_and_a_lost_node(
         claims.let_build(0, family)
         [preempted] = jobs()
         assert jobs(fields="%D %b %P %l %C") == ["2 gres:gpu:1 spare 30:00 8"]
-        while_alive(family, lambda: "Building 4 shard(s) on 2 rank(s)" in run_log(project))
+        while_alive(family, lambda: "Building 4 shards on 2 ranks" in run_log(project))
         output_of("sbatch", "--exclusive", "--nodes=2", "--output=/dev/null", "--wrap=true")
 
         while_alive(family, lambda: f"job {preempted} ended as PREEMPTED" in family.output)
@@ -86,7 +86,7 @@ def test_ending_the_run_cancels_the_job_and_the_other_way_round(slurm, project, 
     train(SLURM)
     assert project.execute("train_plan").success
     with claimed(project.root / "cache"), backfilling(project, tmp_path) as family:
-        while_alive(family, lambda: "Building 4 shard(s)" in run_log(project))
+        while_alive(family, lambda: "Building 4 shards" in run_log(project))
         [job] = jobs()
         family.process.terminate()
         assert family.process.wait(400) > 128, family.output

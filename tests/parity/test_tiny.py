@@ -25,7 +25,7 @@ def decoder(trained, monkeypatch):
 
 def failed_checks(decoder):
     report, checks = check_decoder(decoder, ParitySettings())
-    failed = {check.name for check in checks if check.blocking and not check.passed}
+    failed = {check.name for check in checks if check.blocks}
     assert report["passed"] == (not failed)
     return failed
 

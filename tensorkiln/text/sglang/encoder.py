@@ -15,10 +15,11 @@ from torch import Tensor
 from tensorkiln.compute import devices
 from tensorkiln.compute.agreement import agreement, limit_for
 from tensorkiln.core.checks import Check, require_passed
-from tensorkiln.core.errors import InputError, KilnError, listing, some
+from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.hub import ModelSource
 from tensorkiln.core.progress import Advance, log
-from tensorkiln.store.pipeline import Json
+from tensorkiln.core.records import Json
+from tensorkiln.core.wording import listing, some
 from tensorkiln.store.rows import Row
 from tensorkiln.text.recipe import Recipe
 from tensorkiln.text.reference import Reference

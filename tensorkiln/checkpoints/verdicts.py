@@ -1,6 +1,5 @@
 """Verdicts that hold until a file or a setting changes. Losing one costs only time."""
 
-import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +10,8 @@ from tensorkiln import __version__
 from tensorkiln.checkpoints.release import workshop
 from tensorkiln.checkpoints.runs import Checkpoint, named_files
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.core.atomic import write_json
 from tensorkiln.core.fingerprint import digest_json, stamp
+from tensorkiln.core.records import read_record, write_record
 
 Verdict = Literal["fresh", "refused"]
 
@@ -24,23 +23,21 @@ def remember(
     stamps: dict[str, str],
     checks: Sequence[dict[str, Any]] = (),
 ) -> None:
-    path = _path(verdict, settings)
-    note = {"request": _request(checkpoint, settings), "stamps": stamps, "checks": checks}
+    record = {"request": _request(checkpoint, settings), "stamps": stamps, "checks": checks}
     with suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        write_json(path, note)
+        write_record(_path(verdict, settings), record)
 
 
 def recall(
     verdict: Verdict, checkpoint: Checkpoint | None, settings: ExportSettings
 ) -> list[dict[str, Any]] | None:
-    """The checks that were noted with the verdict, or None if it no longer holds."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        note = json.loads(_path(verdict, settings).read_bytes())
-        if note["request"] == _request(checkpoint, settings) and all(
-            stamp(path) == then for path, then in note["stamps"].items()
+    """The checks that were recorded with the verdict, or None if it no longer holds."""
+    with suppress(OSError):
+        record = read_record(_path(verdict, settings))
+        if record.get("request") == _request(checkpoint, settings) and all(
+            stamp(path) == then for path, then in record["stamps"].items()
         ):
-            return list(note["checks"])
+            return list(record["checks"])
     return None
 
 
