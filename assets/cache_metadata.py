@@ -1,6 +1,6 @@
 """What the UI shows about a cache's table, shards and published version."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 import dagster as dg
@@ -8,9 +8,12 @@ import numpy as np
 import xxhash
 
 from tensorkiln.assets import reporting
+from tensorkiln.assets.reporting import Metadata
 from tensorkiln.core.checks import Check
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.records import Json
 from tensorkiln.core.wording import readable_bytes
+from tensorkiln.embedders import Embedder
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory
@@ -20,7 +23,6 @@ from tensorkiln.store.publish import skipped_rows
 from tensorkiln.store.rows import numbers, values
 from tensorkiln.store.update import forecast
 
-Metadata = dict[str, Any]
 _HISTOGRAM_BARS = 12
 _HISTOGRAM_WIDTH = 40
 
@@ -33,7 +35,9 @@ def data_version(plan: Plan) -> dg.DataVersion:
     return dg.DataVersion(digest.hexdigest())
 
 
-def table(pipeline: Pipeline, folder: Folder, plan: Plan) -> Metadata:
+def table(embedder: Embedder, folder: Folder, plan: Plan) -> Metadata:
+    pipeline, preview = embedder.pipeline, embedder.preview(plan.rows)
+    sheet = preview.contact_sheet
     counts = forecast(pipeline, folder, plan)
     shown = (pipeline.noun, "added", "changed", "removed", "truncated", "skipped", *plan.counts)
     return {
@@ -45,15 +49,28 @@ def table(pipeline: Pipeline, folder: Folder, plan: Plan) -> Metadata:
         "bytes_to_write": counts["bytes"],
         "recipe": dg.MetadataValue.json(plan.identity),
         "lengths": _histogram(numbers(plan.rows["length"])),
+        **({"contact_sheet": reporting.picture(sheet, "Some of the inputs")} if sheet else {}),
+        "preview": reporting.table(preview.rows),
     }
 
 
-def shards(folder: Folder, plan: Plan, units: Collection[int]) -> dict[int, Metadata]:
-    stored, described = _stored_shards(folder, plan), {}
-    for number in sorted(plan.units.keys() & set(units)):
+def stored_shards(folder: Folder, plan: Plan, units: Iterable[int]) -> dict[int, Json]:
+    """What the inventory says of each unit's shard: nothing where all its rows were refused."""
+    inventory = take_inventory(folder, save=False)
+    sound = {
+        shard["unit"]: shard | {"name": name}
+        for name, shard in inventory.shards.items()
+        if name not in inventory.damaged
+    }
+    return {unit: sound.get(unit, {}) for unit in sorted(plan.units.keys() & set(units))}
+
+
+def shards(folder: Folder, plan: Plan, stored: dict[int, Json]) -> dict[int, Metadata]:
+    described = {}
+    for number, shard in stored.items():
         unit, receipt = plan.units[number], read_receipt(folder, plan, number)
         metadata: Metadata = {"dagster/row_count": unit.rows, "tokens": unit.tokens}
-        if shard := stored.get(number):
+        if shard:
             metadata |= {"path": dg.MetadataValue.path(folder.root / shard["name"])}
             metadata |= {"bytes": shard["bytes"]}
             if shard["check"]:
@@ -92,10 +109,9 @@ def cache(pipeline: Pipeline, folder: Folder, plan: Plan, catalogue: Catalogue) 
     return metadata
 
 
-def agreement(folder: Folder, plan: Plan, units: Collection[int]) -> Check:
+def agreement(stored: dict[int, Json]) -> Check:
     """The sampled row that came closest to its limit, as the shards themselves record it."""
-    stored = _stored_shards(folder, plan)
-    checks = [Check(**stored[unit]["check"]) for unit in units if stored.get(unit, {}).get("check")]
+    checks = [Check(**shard["check"]) for shard in stored.values() if shard.get("check")]
     if not checks:
         detail = (
             "None of these shards has a sampled row: they were copied, or fell between samples."
@@ -112,18 +128,9 @@ def cache_checks(folder: Folder, plan: Plan, catalogue: Catalogue) -> list[Check
     skipped = skipped_rows(folder, plan)
     return [
         Check("every_id_present", True, f"All {len(catalogue.rows):,} ids are stored."),
-        agreement(folder, plan, plan.units),
+        agreement(stored_shards(folder, plan, plan.units)),
         Check.of_offenders("no_rows_skipped", skipped, blocking=False),
     ]
-
-
-def _stored_shards(folder: Folder, plan: Plan) -> dict[int, Metadata]:
-    inventory = take_inventory(folder, save=False)
-    return {
-        shard["unit"]: shard | {"name": name}
-        for name, shard in inventory.shards.items()
-        if name not in inventory.damaged and shard["unit"] in plan.units
-    }
 
 
 def _histogram(lengths: np.ndarray[Any, Any]) -> dg.TableMetadataValue:

@@ -1,17 +1,20 @@
 """The store's steps as a Dagster run takes them: plan and publish alone, builds side by side."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import dagster as dg
 
 from tensorkiln.assets import cache_metadata
-from tensorkiln.assets.partitions import set_partitions, unmaterialized
+from tensorkiln.assets.group import Group
+from tensorkiln.assets.instance import partition_keys, set_partitions, unmaterialized
 from tensorkiln.assets.reporting import Events
+from tensorkiln.assets.sources import Source
 from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.hub import model_stamps
+from tensorkiln.embedders import Embedder
 from tensorkiln.resources import lease, torchrun
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
@@ -26,13 +29,34 @@ from tensorkiln.store.update import required_plan, writing
 
 
 @dataclass(frozen=True)
-class CacheSteps:
-    name: str
-    pipeline: Pipeline
+class CacheSteps(Group):
+    embedder: Embedder
     settings: CacheSettings
-    table_name: str
-    preview: Callable[[Plan], dict[str, Any]]
-    """The pipeline's own metadata for its table."""
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.embedder.pipeline
+
+    @property
+    def table_key(self) -> dg.AssetKey:
+        return self.key(f"{self.embedder.subject}_table")
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        files = Source(
+            self.key(f"{self.embedder.subject}_files"),
+            f"The {self.embedder.subject} files that the cache follows.",
+            {"file"},
+            lambda: self.pipeline.stamps(self.settings),
+        )
+        encoder = Source(
+            self.key("encoder"),
+            "The frozen model, and the recipe that it is used with.",
+            {"huggingface"},
+            lambda: model_stamps(self.settings.model),
+            self.settings.model_dump(mode="json", exclude=self.settings.compute_fields),
+        )
+        return [files, encoder]
 
     @property
     def folder(self) -> Folder:
@@ -45,9 +69,6 @@ class CacheSteps:
     @cached_property
     def partitions(self) -> dg.DynamicPartitionsDefinition:
         return dg.DynamicPartitionsDefinition(name=f"{self.name}_shards")
-
-    def key(self, asset: str) -> dg.AssetKey:
-        return dg.AssetKey([self.name, asset])
 
     def plan(self, instance: dg.DagsterInstance, *, rebuild: bool = False) -> Plan:
         with writing(self.folder):
@@ -84,14 +105,16 @@ class CacheSteps:
 
     def report_shards(self, plan: Plan, units: Iterable[int]) -> Events:
         built = plan.units.keys() - pending_units(self.folder, plan)
-        for unit, metadata in cache_metadata.shards(self.folder, plan, built & set(units)).items():
+        stored = cache_metadata.stored_shards(self.folder, plan, built & set(units))
+        for unit, metadata in cache_metadata.shards(self.folder, plan, stored).items():
             yield dg.AssetMaterialization(
                 self.key("shards"), partition=str(unit), metadata=metadata
             )
 
     def behind(self, instance: dg.DagsterInstance, plan: Plan) -> set[int]:
         """The units that are not built, or that Dagster does not know to be."""
-        unknown = map(int, unmaterialized(instance, self.key("shards"), self.partitions))
+        keys = partition_keys(instance, self.partitions)
+        unknown = map(int, unmaterialized(instance, self.key("shards"), self.partitions, keys))
         return {*pending_units(self.folder, plan), *unknown} & plan.units.keys()
 
     def publish(self, plan: Plan) -> Catalogue:

@@ -1,25 +1,25 @@
 """A series of releases: training run -> its checkpoints -> one checked folder for each."""
 
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import dagster as dg
 
-from tensorkiln.assets.partitions import set_partitions
-from tensorkiln.assets.reporting import Events, check_results, reported, table
-from tensorkiln.assets.sources import Source, stamps_of
+from tensorkiln.assets.group import Group
+from tensorkiln.assets.instance import set_partitions
+from tensorkiln.assets.reporting import Events, Metadata, check_results, table
+from tensorkiln.assets.sources import Source
 from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.checkpoints.convert import Conversion, convert
 from tensorkiln.checkpoints.release import FORMAT_VERSION, Record
-from tensorkiln.checkpoints.series import Release, source_files, survey
+from tensorkiln.checkpoints.series import Release, plan_series, source_files
 from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.core.checks import Check, CheckError
 from tensorkiln.core.errors import InputError
-from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.fingerprint import digest_json, stamps_of
 from tensorkiln.core.wording import readable_bytes
-from tensorkiln.resources import lease
 
-_CODE_VERSION = f"conversion-{FORMAT_VERSION}"
 _GATE = {
     "tensors": "Every tensor is accounted for, finite, and equal to its source after the cast.",
     "loads": "transformers loads it with nothing missing, unexpected or re-initialised.",
@@ -28,38 +28,40 @@ _GATE = {
 }
 
 
-def run_source(name: str, entry: SeriesSettings) -> Source:
-    return Source(
-        dg.AssetKey([name, "training_run"]),
-        "The trainer's saved checkpoints, settings and tokenizer.",
-        {"pytorch"},
-        lambda: stamps_of(source_files(entry)),
-        entry.model_dump(mode="json"),
-    )
+@dataclass(frozen=True)
+class SeriesSteps(Group):
+    settings: SeriesSettings
+
+    @cached_property
+    def partitions(self) -> dg.DynamicPartitionsDefinition:
+        return dg.DynamicPartitionsDefinition(name=f"{self.name}_epochs")
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        run = Source(
+            self.key("training_run"),
+            "The trainer's saved checkpoints, settings and tokenizer.",
+            {"pytorch"},
+            lambda: stamps_of(source_files(self.settings)),
+            self.settings.model_dump(mode="json"),
+        )
+        return [run]
 
 
-def checkpoint_assets(
-    name: str, entry: SeriesSettings, source: Source, partitions: dg.DynamicPartitionsDefinition
-) -> list[dg.AssetsDefinition]:
-    table_key, converted_key = dg.AssetKey([name, "epochs"]), dg.AssetKey([name, "converted"])
+def checkpoint_assets(steps: SeriesSteps) -> list[dg.AssetsDefinition]:
+    name, entry, partitions = steps.name, steps.settings, steps.partitions
+    table_key, converted_key = steps.key("epochs"), steps.key("converted")
+    asset = partial(steps.asset, code_version=f"conversion-{FORMAT_VERSION}")
 
-    @dg.asset(
-        key=table_key,
-        description="Each checkpoint: released, to be converted or waiting, and why.",
-        deps=[source.key],
+    @asset(
+        table_key,
+        "Each checkpoint: released, to be converted or waiting, and why.",
+        deps=[source.key for source in steps.sources],
         kinds={"python"},
-        check_specs=[
-            dg.AssetCheckSpec(
-                "none_waiting", asset=table_key, description="Every wanted checkpoint is whole."
-            )
-        ],
-        group_name=name,
-        code_version=_CODE_VERSION,
-        required_resource_keys={lease.KEY},
+        checks={"none_waiting": "Every wanted checkpoint is whole."},
     )
-    @reported
     def epochs(context: dg.AssetExecutionContext) -> Events:
-        series = survey(entry)
+        series = plan_series(entry)
         set_partitions(context.instance, partitions, [one.key for one in series.releases])
         rows = [
             {"partition": one.key, "state": one.state, "reason": one.reason}
@@ -67,33 +69,26 @@ def checkpoint_assets(
         ]
         counts = Counter[str](one.state for one in series.releases)
         yield dg.MaterializeResult(
-            metadata={"dagster/row_count": len(rows), **counts, "newest first": table(rows)},
+            metadata={"dagster/row_count": len(rows), **counts, "newest_first": table(rows)},
             # Of the settings alone: a new or pruned epoch must not make the others look stale.
             data_version=dg.DataVersion(digest_json(entry.model_dump_json(exclude={"epochs"}))),
         )
         check = Check.of_offenders("none_waiting", series.waiting, blocking=False)
         yield from check_results(context, [check])
 
-    @dg.asset(
-        key=converted_key,
-        description="A Hugging Face folder that has passed the gate. It outlives its checkpoint.",
+    @asset(
+        converted_key,
+        "A Hugging Face folder that has passed the gate. It outlives its checkpoint.",
         deps=[table_key],
         kinds={"huggingface", "safetensors"},
         partitions_def=partitions,
-        check_specs=[
-            dg.AssetCheckSpec(check, asset=converted_key, description=description)
-            for check, description in _GATE.items()
-        ],
+        checks=_GATE,
         # The gate holds a whole model in memory, so epochs take turns.
         pool="tensorkiln_convert",
-        group_name=name,
-        code_version=_CODE_VERSION,
-        required_resource_keys={lease.KEY},
     )
-    @reported
     def converted(context: dg.AssetExecutionContext) -> Events:
         key = context.partition_key
-        if not (found := survey(entry, only=key).releases):
+        if not (found := plan_series(entry, only=key).releases):
             raise InputError(f"{key} is no longer a whole, wanted checkpoint. Run {name}_plan.")
         done = _bring_up_to_date(found[0], try_again=PLANNED_TAG not in context.run.tags)
         yield dg.MaterializeResult(
@@ -120,17 +115,17 @@ def _bring_up_to_date(release: Release, *, try_again: bool) -> Conversion:
     return convert(release.checkpoint, release.settings)
 
 
-def _metadata(release: Release, done: Conversion) -> dict[str, Any]:
+def _metadata(release: Release, done: Conversion) -> Metadata:
     record = done.record
     return {
         "path": dg.MetadataValue.path(release.settings.out_dir),
         "version": release_version(record),
-        "converted now": done.converted,
+        "converted_now": done.converted,
         **record["source"],
         **{name: record[name] for name in ("weights", "dtype", "tensors", "shards", "verify")},
         "size": readable_bytes(record["bytes"]),
         **{
-            f"{check.name} error": check.figure
+            f"{check.name}_error": check.figure
             for check in done.checks
             if check.name in ("logits", "kv_cache") and check.figure is not None
         },

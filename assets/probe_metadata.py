@@ -1,11 +1,10 @@
 """What the UI shows for a probe dataset's assets."""
 
 from collections import Counter
-from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.reporting import picture, table
+from tensorkiln.assets.reporting import Metadata, picture, table
 from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.wording import readable_bytes
 from tensorkiln.probes.manifest import MANIFEST, REPORT_FOLDER, item_path
@@ -26,7 +25,7 @@ def manifest_version(plan: Plan) -> str:
     return digest_json(plan.manifest)
 
 
-def snapshot_table(plan: Plan) -> dict[str, Any]:
+def snapshot_table(plan: Plan) -> Metadata:
     rows = [
         {"item": item.name, "state": item.state, "reason": item.reason}
         for item in plan.items
@@ -34,11 +33,11 @@ def snapshot_table(plan: Plan) -> dict[str, Any]:
     ]
     counts = Counter(str(item.state) for item in plan.items)
     return {"dagster/row_count": len(plan.wanted), **counts} | (
-        {"not fresh": table(rows)} if rows else {}
+        {"not_fresh": table(rows)} if rows else {}
     )
 
 
-def item(plan: Plan, item: Item) -> dict[str, Any]:
+def item(plan: Plan, item: Item) -> Metadata:
     path = item_path(plan.settings.output_root, item.family, item.prompt_id)
     return {
         "path": dg.MetadataValue.path(path),
@@ -49,20 +48,20 @@ def item(plan: Plan, item: Item) -> dict[str, Any]:
     }
 
 
-def manifest(plan: Plan) -> dict[str, Any]:
+def manifest(plan: Plan) -> Metadata:
     root = plan.settings.output_root
     return {
         "path": dg.MetadataValue.path(root / MANIFEST),
         "version": manifest_version(plan),
         "dagster/row_count": len(plan.wanted),
         "prompts": len({item.prompt_id for item in plan.wanted}),
-        "prompts waiting": len({item.prompt_id for item in plan.items if item.state == "waiting"}),
+        "prompts_waiting": len({item.prompt_id for item in plan.items if item.state == "waiting"}),
         "size": readable_bytes(sum(item.record["bytes"] for item in plan.wanted)),
-        "read it with": f"tensorkiln.ProbeDataset({str(root)!r})",
+        "read_it_with": f"tensorkiln.ProbeDataset({str(root)!r})",
     }
 
 
-def report(plan: Plan) -> dict[str, Any]:
+def report(plan: Plan) -> Metadata:
     import pyarrow.parquet as pq
 
     folder = plan.settings.output_root / REPORT_FOLDER

@@ -8,15 +8,17 @@ from functools import cached_property
 import dagster as dg
 
 from tensorkiln.assets import probe_metadata
-from tensorkiln.assets.partitions import set_partitions
+from tensorkiln.assets.group import Group
+from tensorkiln.assets.instance import partition_keys, set_partitions, unmaterialized
 from tensorkiln.assets.reporting import Events
-from tensorkiln.assets.sources import Source, stamps_of
+from tensorkiln.assets.sources import Source
 from tensorkiln.assets.tags import PLANNED_TAG
+from tensorkiln.core.fingerprint import stamps_of
 from tensorkiln.probes.plan import Item, Plan, fingerprints, writing
 from tensorkiln.probes.publish import require_prompts
-from tensorkiln.probes.run import build_needed
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.sources import wanted_snapshots
+from tensorkiln.probes.update import build_needed
 
 
 def partition_key(family: str, prompt: int | str) -> dg.MultiPartitionKey:
@@ -28,8 +30,7 @@ def key_of(item: Item) -> dg.MultiPartitionKey:
 
 
 @dataclass(frozen=True)
-class ProbeSteps:
-    name: str
+class ProbeSteps(Group):
     settings: ProbeSettings
 
     @cached_property
@@ -55,11 +56,8 @@ class ProbeSteps:
             [fingerprints(settings, family, []), settings.max_prompts, str(settings.output_root)],
         )
 
-    def key(self, asset: str) -> dg.AssetKey:
-        return dg.AssetKey([self.name, asset])
-
     def prompt_keys(self, instance: dg.DagsterInstance) -> Sequence[str]:
-        return instance.get_dynamic_partitions(str(self.prompts.name))
+        return partition_keys(instance, self.prompts)
 
     def writing(self, context: dg.AssetExecutionContext) -> AbstractContextManager[Plan]:
         """A run that follows a planning run keeps to its prompts, whatever has arrived since."""
@@ -74,12 +72,8 @@ class ProbeSteps:
     def behind(self, instance: dg.DagsterInstance, plan: Plan) -> list[Item]:
         """The items that are not built, or that Dagster does not know to be."""
         keys = [key_of(item) for item in plan.wanted]
-        shown = instance.get_status_by_partition(self.key("items"), keys, self.partitions) or {}
-        return [
-            item
-            for item in plan.wanted
-            if not item.is_good or getattr(shown.get(key_of(item)), "value", None) != "MATERIALIZED"
-        ]
+        unknown = unmaterialized(instance, self.key("items"), self.partitions, keys)
+        return [item for item in plan.wanted if not item.is_good or key_of(item) in unknown]
 
     def build(self, plan: Plan, items: list[Item]) -> Events:
         """On a failure, report the good ones: Dagster marks the rest of the range as failed."""

@@ -1,12 +1,12 @@
 """A probe dataset: snapshots -> their table -> the items -> the manifest -> the report."""
 
-from collections.abc import Mapping
+from functools import partial
 
 import dagster as dg
 
 from tensorkiln.assets import probe_metadata
 from tensorkiln.assets.probe_steps import ProbeSteps, key_of
-from tensorkiln.assets.reporting import Events, check_results, reported
+from tensorkiln.assets.reporting import Events, check_results
 from tensorkiln.core.checks import Check, require_passed
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.wording import some
@@ -21,25 +21,21 @@ from tensorkiln.probes.manifest import DATASET_VERSION
 from tensorkiln.probes.plan import Plan
 from tensorkiln.probes.publish import publish
 from tensorkiln.probes.report import report as write_report
-from tensorkiln.resources import lease
 
-_CODE_VERSION = f"probes-{DATASET_VERSION}"
 _MANIFEST_CHECKS = {"every_item_good": "Every item is built and has passed."} | DATASET_CHECKS
 
 
 def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
     table_key, items_key, manifest_key = map(steps.key, ("snapshot_table", "items", "manifest"))
+    sources = [source.key for source in steps.sources]
+    asset = partial(steps.asset, code_version=f"probes-{DATASET_VERSION}")
 
-    @dg.asset(
-        key=table_key,
-        description="Each family and prompt: fresh, to be built or waiting, and why.",
-        deps=[source.key for source in steps.sources],
+    @asset(
+        table_key,
+        "Each family and prompt: fresh, to be built or waiting, and why.",
+        deps=sources,
         kinds={"python"},
-        group_name=steps.name,
-        code_version=_CODE_VERSION,
-        required_resource_keys={lease.KEY},
     )
-    @reported
     def table(context: dg.AssetExecutionContext) -> Events:
         with steps.writing(context) as plan:
             steps.add_partitions(context.instance, plan)
@@ -48,19 +44,15 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
             metadata=probe_metadata.snapshot_table(plan), data_version=version
         )
 
-    @dg.asset(
-        key=items_key,
-        description="Checked float16 features of one family and prompt. A range is one run.",
+    @asset(
+        items_key,
+        "Checked float16 features of one family and prompt. A range is one run.",
         deps=[table_key],
         kinds={"pytorch"},
-        check_specs=_specs(items_key, ITEM_CHECKS),
+        checks=ITEM_CHECKS,
         partitions_def=steps.partitions,
         backfill_policy=dg.BackfillPolicy.single_run(),
-        group_name=steps.name,
-        code_version=_CODE_VERSION,
-        required_resource_keys={lease.KEY},
     )
-    @reported
     def items(context: dg.AssetExecutionContext) -> Events:
         keys = set(context.partition_keys)
         with steps.writing(context) as plan:
@@ -81,18 +73,14 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         yield dg.MaterializeResult(data_version=version)
         yield from results
 
-    @dg.asset(
-        key=manifest_key,
-        description="The dataset that readers open. It first builds any item still missing.",
-        # Dagster stops following staleness through many partitions, so also the table directly.
-        deps=[table_key, items_key],
+    @asset(
+        manifest_key,
+        "The dataset that readers open. It first builds any item still missing.",
+        # Dagster marks an asset as behind only for a change in its direct dependencies.
+        deps=[*sources, table_key, items_key],
         kinds={"json"},
-        check_specs=_specs(manifest_key, _MANIFEST_CHECKS),
-        group_name=steps.name,
-        code_version=_CODE_VERSION,
-        required_resource_keys={lease.KEY},
+        checks=_MANIFEST_CHECKS,
     )
-    @reported
     def manifest(context: dg.AssetExecutionContext) -> Events:
         with steps.writing(context) as plan:
             steps.add_partitions(context.instance, plan)
@@ -108,16 +96,12 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         )
         yield from check_results(context, checks)
 
-    @dg.asset(
-        key=steps.key("report"),
-        description="By family and role: feature norms, and cosines between steps and chunks.",
+    @asset(
+        steps.key("report"),
+        "By family and role: feature norms, and cosines between steps and chunks.",
         deps=[manifest_key],
         kinds={"parquet", "matplotlib"},
-        group_name=steps.name,
-        code_version=_CODE_VERSION,
-        required_resource_keys={lease.KEY},
     )
-    @reported
     def report(context: dg.AssetExecutionContext) -> Events:
         with steps.writing(context) as plan:
             if not any(item.state == "fresh" for item in plan.items):
@@ -129,10 +113,6 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         )
 
     return [table, items, manifest, report]
-
-
-def _specs(asset: dg.AssetKey, checks: Mapping[str, str]) -> list[dg.AssetCheckSpec]:
-    return [dg.AssetCheckSpec(name, asset=asset, description=text) for name, text in checks.items()]
 
 
 def _every_item_good(name: str, plan: Plan) -> Check:

@@ -16,6 +16,7 @@ from tensorkiln.core.progress import forwarding_log
 _MAX_TABLE_ROWS = 100
 
 Events = Iterator[Any]
+Metadata = dict[str, Any]
 Arguments = ParamSpec("Arguments")
 
 

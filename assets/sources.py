@@ -1,20 +1,16 @@
 """The files that a pipeline is made from, as observed assets."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import dagster as dg
 
 from tensorkiln.assets.tags import QUIET_TAG, SEEN_TAG
 from tensorkiln.core.errors import KilnError, explained_os_errors
-from tensorkiln.core.fingerprint import digest_json, stamp
-from tensorkiln.core.hub import model_stamps
+from tensorkiln.core.fingerprint import Stamps, digest_json
 from tensorkiln.resources import lease
-from tensorkiln.store.settings import CacheSettings
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Source:
     key: dg.AssetKey
     description: str
     kinds: set[str]
-    stamps: Callable[[], dict[str, str | None]]
+    stamps: Callable[[], Stamps]
     """File -> its stamp. Sensors call it at every tick, so it reads no file."""
     settings: object = None
     """JSON of the settings that say how it is used. A change to them counts as a change to it."""
@@ -41,20 +37,6 @@ class Source:
         except KilnError as error:
             return Sighting(digest_json(str(error)), 0, str(error))
         return Sighting(digest_json([self.settings, stamps]), len(stamps))
-
-
-def stamps_of(paths: Iterable[Path]) -> dict[str, str | None]:
-    return {os.fspath(path): stamp(path) for path in paths}
-
-
-def encoder_source(name: str, entry: CacheSettings) -> Source:
-    return Source(
-        dg.AssetKey([name, "encoder"]),
-        "The frozen model, and the recipe that it is used with.",
-        {"huggingface"},
-        lambda: model_stamps(entry.model),
-        entry.model_dump(mode="json", exclude=entry.compute_fields),
-    )
 
 
 def combined_version(sightings: Iterable[Sighting]) -> str:

@@ -24,8 +24,8 @@ from tensorkiln.probes.plan import plan as make_plan
 from tensorkiln.probes.plan import writing
 from tensorkiln.probes.publish import publish
 from tensorkiln.probes.report import report
-from tensorkiln.probes.run import build_needed
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.probes.update import build_needed
 
 PROMPTS = 10
 

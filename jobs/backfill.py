@@ -5,9 +5,8 @@ from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.tags import REBUILD_TAG
 from tensorkiln.core.progress import log
-from tensorkiln.jobs.workflow import Run, Workflow
+from tensorkiln.jobs.workflow import REBUILD, Run, Workflow
 
 # The run's log keeps everything; the terminal gets our own lines.
 _SILENT = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -39,10 +38,10 @@ def backfill(
         if not result.success:
             outcome.errors.append(_failure(result))
 
-    execute(Run(workflow.plan.job, workflow.plan.tags | ({REBUILD_TAG: "true"} if rebuild else {})))
+    execute(workflow.plan(REBUILD if rebuild else {}))
     if outcome.errors:
         return outcome
-    counts = workflow.counts() if workflow.counts else dict
+    counts = workflow.counting()
     for run in (
         workflow.chosen(instance, *partitions) if partitions else workflow.remaining(instance)
     ):

@@ -1,20 +1,30 @@
 """The jobs of an embedding cache, and the order in which they run."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import partial
 
 import dagster as dg
 
 from tensorkiln.assets.cache_steps import CacheSteps
 from tensorkiln.assets.caches import cache_assets
-from tensorkiln.assets.partitions import last_stretch
-from tensorkiln.assets.sources import Source, observed
-from tensorkiln.assets.tags import PLANNED_TAG, REBUILD_TAG
-from tensorkiln.jobs.workflow import Run, Workflow, asset_job, keys_between, range_tags
+from tensorkiln.assets.instance import partition_keys, shown_version
+from tensorkiln.embedders import Embedder
+from tensorkiln.jobs.workflow import (
+    PLANNED,
+    REBUILD,
+    Counts,
+    Run,
+    Workflow,
+    asset_job,
+    keys_between,
+    plan_job,
+    range_tags,
+)
 from tensorkiln.project.file import Project
 from tensorkiln.resources.encoder import Encoder
 from tensorkiln.store.plan import pending_units
 from tensorkiln.store.publish import is_published
+from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.status import cache_status
 from tensorkiln.store.update import forecast, outcome, required_plan
 
@@ -22,62 +32,65 @@ from tensorkiln.store.update import forecast, outcome, required_plan
 _MAX_RANGE = 1000
 
 
-def cache_workflow(steps: CacheSteps, sources: Sequence[Source], project: Project) -> Workflow:
-    name, folder, planned = steps.name, steps.folder, {PLANNED_TAG: "true"}
-    table, shards, cache = map(steps.key, (steps.table_name, "shards", "cache"))
-    planning = [*(source.key for source in sources), table]
-
-    def keys(instance: dg.DagsterInstance) -> Sequence[str]:
-        return instance.get_dynamic_partitions(str(steps.partitions.name))
+def cache_workflow(
+    embedder: Embedder, name: str, entry: CacheSettings, project: Project
+) -> Workflow:
+    steps = CacheSteps(name, embedder, entry)
+    folder, shards, cache = steps.folder, steps.key("shards"), steps.key("cache")
+    keys = partial(partition_keys, partitions=steps.partitions)
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         plan = required_plan(folder)
         # Publishing builds whatever no range covers, and reports those shards itself.
         behind = set(map(str, steps.behind(instance, plan)))
         if len(behind) > _MAX_RANGE:
-            return [Run(f"{name}_publish", planned)]
-        if stretch := last_stretch(keys(instance), behind):
-            return [Run(f"{name}_build", planned | range_tags(*stretch))]
-        event = instance.get_latest_materialization_event(cache)
-        shown = event.asset_materialization if event else None
-        version = shown.metadata["version"].value if shown else None
+            return [Run(f"{name}_publish", PLANNED)]
+        if stretch := _last_stretch(keys(instance), behind):
+            return [Run(f"{name}_build", PLANNED | range_tags(*stretch))]
+        version = shown_version(instance, cache)
         if is_published(folder, plan) and version == folder.record("head")["version"]:
             return []
-        return [Run(f"{name}_publish", planned)]
+        return [Run(f"{name}_publish", PLANNED)]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
         units = set(map(int, keys_between(name, keys(instance), first, last)))
         completes = units >= set(pending_units(folder, required_plan(folder)))
         return [
-            Run(f"{name}_{'build' if completes else 'shards'}", planned | range_tags(first, last))
+            Run(f"{name}_{'build' if completes else 'shards'}", PLANNED | range_tags(first, last))
         ]
 
-    def counts() -> Callable[[], dict[str, Any]]:
+    def counting() -> Counts:
         plan = required_plan(folder)
         before, pending = forecast(steps.pipeline, folder, plan), pending_units(folder, plan)
         return lambda: before | outcome(steps.pipeline, folder, plan, pending)
 
+    unpartitioned = [*(source.key for source in steps.sources), steps.table_key, cache]
     rebuilding = "Accept another model or recipe. The old version stays readable meanwhile."
     return Workflow(
         name=name,
-        sources=sources,
-        assets=[
-            observed(name, sources),
-            *cache_assets(steps, sources, project.settings.compute.pool),
-        ],
+        sources=steps.sources,
+        assets=cache_assets(steps, project.settings.compute.pool),
         jobs=[
-            asset_job(name, "plan", planning, "Read the sources, and list the missing shards."),
+            plan_job(name, steps.sources, steps.table_key),
             asset_job(name, "shards", [shards], "Build a range of shards, and publish nothing."),
             asset_job(name, "build", [shards, cache], "Build a range of shards, then publish."),
             asset_job(name, "publish", [cache], "Build whatever is missing, then publish."),
-            asset_job(
-                name, "rebuild", [*planning, cache], rebuilding, **planned, **{REBUILD_TAG: "true"}
-            ),
+            asset_job(name, "rebuild", unpartitioned, rebuilding, PLANNED | REBUILD),
         ],
         resources={steps.encoder_key: Encoder.of(steps.settings)},
-        plan=Run(f"{name}_plan"),
         remaining=remaining,
         chosen=chosen,
         status=lambda: cache_status(name, steps.pipeline, steps.settings),
-        counts=counts,
+        counting=counting,
     )
+
+
+def _last_stretch(keys: Sequence[str], needed: Collection[str]) -> tuple[str, str] | None:
+    """The last range of `keys` that is all needed."""
+    places = [place for place, key in enumerate(keys) if key in needed]
+    if not places:
+        return None
+    first = places[-1]
+    while first and keys[first - 1] in needed:
+        first -= 1
+    return keys[first], keys[places[-1]]

@@ -1,15 +1,24 @@
 """A `probes:` entry: its jobs, and the order in which they run."""
 
 from collections.abc import Collection
+from functools import partial
 
 import dagster as dg
 
+from tensorkiln.assets.instance import shown_version
 from tensorkiln.assets.probe_metadata import manifest_version
 from tensorkiln.assets.probe_steps import ProbeSteps, partition_key
 from tensorkiln.assets.probes import probe_assets
-from tensorkiln.assets.sources import observed
-from tensorkiln.assets.tags import PLANNED_TAG
-from tensorkiln.jobs.workflow import Run, Workflow, asset_job, keys_between, range_tags
+from tensorkiln.jobs.workflow import (
+    PLANNED,
+    Run,
+    Workflow,
+    asset_job,
+    countdown,
+    keys_between,
+    plan_job,
+    range_tags,
+)
 from tensorkiln.probes.checks import ITEM_CHECKS
 from tensorkiln.probes.plan import plan
 from tensorkiln.probes.publish import is_published
@@ -18,21 +27,19 @@ from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.status import probe_status
 from tensorkiln.project.file import Project
 
-_PLANNED = {PLANNED_TAG: "true"}
-
 
 def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workflow:
     steps, families = ProbeSteps(name, entry), list(entry.every_family())
     table, items, manifest, report = map(
         steps.key, ("snapshot_table", "items", "manifest", "report")
     )
-    publishing = Run(f"{name}_publish", _PLANNED)
+    publishing = Run(f"{name}_publish", PLANNED)
 
     def building(instance: dg.DagsterInstance, family: str, prompts: Collection[str]) -> Run:
         """One run over all of `prompts`. Fresh items between them are not built again."""
         keys = [key for key in steps.prompt_keys(instance) if key in prompts]
         ends = str(partition_key(family, keys[0])), str(partition_key(family, keys[-1]))
-        return Run(f"{name}_items", _PLANNED | range_tags(*ends))
+        return Run(f"{name}_items", PLANNED | range_tags(*ends))
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         current = plan(entry, set(map(int, steps.prompt_keys(instance))))
@@ -55,28 +62,28 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
         runs = [building(instance, family, prompts) for family in families]
         return [*runs, publishing] if all(item.is_good for item in others) else runs
 
-    planning = [*(source.key for source in steps.sources), table]
+    def missing() -> int:
+        return sum(item.needs_build for item in plan(entry).wanted)
+
     return Workflow(
         name=name,
         sources=steps.sources,
-        assets=[observed(name, steps.sources), *probe_assets(steps)],
+        assets=probe_assets(steps),
         jobs=[
-            asset_job(name, "plan", planning, "Look at the snapshots, and add their partitions."),
+            plan_job(name, steps.sources, table),
             asset_job(name, "items", [items], "Build a range of items, and publish nothing."),
             asset_job(name, "publish", [manifest, report], "Build what is missing, then publish."),
         ],
-        plan=Run(f"{name}_plan"),
         remaining=remaining,
         chosen=chosen,
         status=lambda: probe_status(name, entry),
+        counting=partial(countdown, "built", missing),
     )
 
 
 def _shows(instance: dg.DagsterInstance, asset: dg.AssetKey, version: str) -> bool:
-    event = instance.get_latest_materialization_event(asset)
-    shown = event.asset_materialization if event else None
     checked = not _shows_failed_check(instance, asset, ["every_item_good", "widths_agree"])
-    return shown is not None and shown.metadata["version"].value == version and checked
+    return checked and shown_version(instance, asset) == version
 
 
 def _shows_failed_check(

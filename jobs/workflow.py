@@ -10,10 +10,16 @@ from typing import Any
 import dagster as dg
 
 from tensorkiln.assets.sources import Source
-from tensorkiln.assets.tags import PIPELINE_TAG
+from tensorkiln.assets.tags import PIPELINE_TAG, PLANNED_TAG, REBUILD_TAG
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.status import Status
 from tensorkiln.core.wording import some
+
+PLANNED = {PLANNED_TAG: "true"}
+REBUILD = {REBUILD_TAG: "true"}
+
+Counts = Callable[[], dict[str, Any]]
+"""Says what the runs did."""
 
 
 @dataclass(frozen=True)
@@ -30,29 +36,48 @@ class Workflow:
     sources: Sequence[Source]
     assets: Sequence[dg.AssetsDefinition]
     jobs: Sequence[Any]
-    plan: Run
-    """Observes the sources, plans, and adds the partitions."""
+    """Among them is `NAME_plan`, which observes the sources, plans, and adds the partitions."""
     remaining: Callable[[dg.DagsterInstance], list[Run]]
-    """After `plan`: what is left to build, or to show in Dagster. Sensors call it too."""
+    """After planning: what is left to build, or to show in Dagster. Sensors call it too."""
     chosen: Callable[[dg.DagsterInstance, str, str], list[Run]]
-    """After `plan`: the runs for `--partitions FIRST...LAST`."""
+    """After planning: the runs for `--partitions FIRST...LAST`."""
     status: Callable[[], Status]
+    counting: Callable[[], Counts]
+    """Called after planning. What it returns is called after the other runs."""
     resources: Mapping[str, Any] = field(default_factory=dict)
-    counts: Callable[[], Callable[[], dict[str, Any]]] | None = None
-    """Called after `plan`. Its result is called after the other runs, and says what they did."""
+
+    def plan(self, tags: dict[str, str]) -> Run:
+        return Run(f"{self.name}_plan", tags)
 
 
 def asset_job(
-    name: str, purpose: str, keys: Sequence[dg.AssetKey], description: str, **tags: str
+    name: str,
+    purpose: str,
+    keys: Sequence[dg.AssetKey],
+    description: str,
+    tags: Mapping[str, str] | None = None,
 ) -> Any:
     return dg.define_asset_job(
         f"{name}_{purpose}",
         selection=dg.AssetSelection.assets(*keys),
         description=description,
-        tags={PIPELINE_TAG: name, **tags},
+        tags={PIPELINE_TAG: name, **(tags or {})},
         # A step in a process of its own would cost seconds, and the heavy work has its own anyway.
         executor_def=dg.in_process_executor,
     )
+
+
+def plan_job(name: str, sources: Sequence[Source], table: dg.AssetKey) -> Any:
+    keys = [*(source.key for source in sources), table]
+    return asset_job(
+        name, "plan", keys, "Read the sources, and add partitions for what is missing."
+    )
+
+
+def countdown(word: str, missing: Callable[[], int]) -> Counts:
+    """Counts, under this word, how much less is missing than now."""
+    before = missing()
+    return lambda: {word: max(before - missing(), 0)}
 
 
 def range_tags(first: str, last: str) -> dict[str, str]:

@@ -79,8 +79,7 @@ def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
                 return "The sources have changed. Waiting until they are quiet."
             cursor.handled, cursor.planning = version, True
             cursor.attempts += 1
-            quiet = {SEEN_TAG: version, QUIET_TAG: str(settings.quiet_seconds)}
-            return Run(workflow.plan.job, workflow.plan.tags | quiet)
+            return workflow.plan({SEEN_TAG: version, QUIET_TAG: str(settings.quiet_seconds)})
 
         decision, requests = decide(), []
         if isinstance(decision, Run):

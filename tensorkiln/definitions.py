@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dagster as dg
 
+from tensorkiln.assets.sources import observed
+from tensorkiln.embedders import EMBEDDERS
+from tensorkiln.jobs.caches import cache_workflow
 from tensorkiln.jobs.checkpoints import checkpoints_workflow
-from tensorkiln.jobs.media import media_workflow
 from tensorkiln.jobs.probes import probes_workflow
-from tensorkiln.jobs.prompts import prompts_workflow
 from tensorkiln.jobs.workflow import Workflow
 from tensorkiln.project.file import Project, load_project
 from tensorkiln.resources import lease, slurm, torchrun
 from tensorkiln.sensors.sources import sources_sensor
 
 _WORKFLOWS: dict[str, Callable[[str, Any, Project], Workflow]] = {
-    "embeddings": prompts_workflow,
-    "media": media_workflow,
+    **{embedder.section: partial(cache_workflow, embedder) for embedder in EMBEDDERS},
     "probes": probes_workflow,
     "checkpoints": checkpoints_workflow,
 }
@@ -47,7 +48,7 @@ def definitions_of(project: Project, workflows: list[Workflow]) -> dg.Definition
         dg.Definitions(resources=shared),
         *(
             dg.Definitions(
-                assets=workflow.assets,
+                assets=[observed(workflow.name, workflow.sources), *workflow.assets],
                 jobs=workflow.jobs,
                 resources=workflow.resources,
                 sensors=[sources_sensor(workflow, project)],

@@ -95,17 +95,17 @@ def main(folder: Path) -> int:
 
 
 def _build(order: Order) -> None:
-    from tensorkiln.embedders import embedder
+    from tensorkiln.embedders import embedder_named
+    from tensorkiln.store.claims import build_units
     from tensorkiln.store.folder import Folder
     from tensorkiln.store.update import required_plan
-    from tensorkiln.store.worker import build_units
 
-    pipeline, settings_type = embedder(order.pipeline)
-    settings = settings_type.model_validate(order.settings)
+    embedder = embedder_named(order.pipeline)
+    settings = embedder.settings.model_validate(order.settings)
     log.info(
         "Building %s on %s", counted(len(order.units), "shards"), counted(world_size(), "ranks")
     )
-    build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)
+    build_units(embedder.pipeline, settings, required_plan(Folder(settings.out)), order.units)
 
 
 def _exit_with_run(lease: str, note: Callable[..., None]) -> None:

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from tensorkiln.checkpoints.dcp import NotWholeError, read_index
 from tensorkiln.checkpoints.hrm_settings import CONFIG, METADATA
@@ -16,9 +15,9 @@ from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.checkpoints.status import status
 from tensorkiln.checkpoints.verdicts import recall
 from tensorkiln.core.checks import Check
-from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json
-from tensorkiln.core.status import Status
+from tensorkiln.core.status import State, Status
 
 _EPOCH = "epoch_"
 _SLUG = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
@@ -32,7 +31,7 @@ class Release:
     """With this release's own `out_dir`."""
     checkpoint: Checkpoint | None
     """None where a release is only kept."""
-    state: Literal["fresh", "missing", "stale", "blocked"]
+    state: State
     reason: str
     record: Record | None = None
     refusal: list[Check] = field(default_factory=list)
@@ -46,7 +45,9 @@ class Series:
     """Why other wanted checkpoints cannot be converted yet."""
 
 
-def survey(settings: SeriesSettings, *, only: str | None = None, dry_run: bool = False) -> Series:
+def plan_series(
+    settings: SeriesSettings, *, only: str | None = None, dry_run: bool = False
+) -> Series:
     """Every wanted checkpoint that is whole, and every release that was made before."""
     found = _by_key(settings)
     published = _published(settings)
@@ -80,11 +81,7 @@ def survey(settings: SeriesSettings, *, only: str | None = None, dry_run: bool =
 
 
 def series_status(name: str, settings: SeriesSettings) -> Status:
-    try:
-        with explained_os_errors():
-            series = survey(settings, dry_run=True)
-    except KilnError as error:
-        return Status("blocked", [str(error)])
+    series = plan_series(settings, dry_run=True)
     counts: Counter[str] = Counter(release.state for release in series.releases)
     reasons = [
         f"{release.settings.out_dir.name} is {release.state}: {release.reason}"
@@ -102,7 +99,7 @@ def series_status(name: str, settings: SeriesSettings) -> Status:
         return Status("missing", reasons or ["the run has no checkpoint yet"], None, figures)
     if counts["fresh"] == len(series.releases):
         return Status("fresh", reasons, None, figures)
-    state: Literal["stale", "missing"] = "stale" if counts.keys() - {"missing"} else "missing"
+    state: State = "stale" if counts.keys() - {"missing"} else "missing"
     return Status(state, reasons, f"tensorkiln backfill {name}", figures)
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from tensorkiln.checkpoints.plan import Plan, plan
 from tensorkiln.checkpoints.release import Record, read_conversion
@@ -10,12 +9,13 @@ from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.verdicts import recall, remember
 from tensorkiln.core.fingerprint import digest_file, stamp_before_reading
+from tensorkiln.core.status import State
 from tensorkiln.core.wording import some
 
 
 @dataclass(frozen=True)
-class Status:
-    state: Literal["fresh", "missing", "stale"]
+class Standing:
+    state: State
     reason: str
     record: Record | None = None
 
@@ -26,7 +26,7 @@ def status(
     *,
     recheck: bool = False,
     dry_run: bool = False,
-) -> Status:
+) -> Standing:
     """The state of `settings.out_dir`. With no `checkpoint`, as after pruning, only damage counts.
 
     Files are read only where a stamp changed, or with `recheck`.
@@ -34,8 +34,8 @@ def status(
     out = settings.out_dir.resolve()
     record = read_conversion(out)
     if record is None:
-        return Status("missing", "not converted yet")
-    fresh = Status("fresh", "up to date" if checkpoint else "kept as it is", record)
+        return Standing("missing", "not converted yet")
+    fresh = Standing("fresh", "up to date" if checkpoint else "kept as it is", record)
     if not recheck and recall("fresh", checkpoint, settings) is not None:
         return fresh
 
@@ -43,7 +43,7 @@ def status(
     stamps = stamp_files(out)
     reason = (planned and _difference(planned, record)) or _damage(out, record)
     if reason:
-        return Status("stale", reason, record)
+        return Standing("stale", reason, record)
     if not dry_run:
         stamps |= planned.sources.stamps if planned else {}
         remember("fresh", checkpoint, settings, stamps)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tensorkiln.cli.caches import RebuildFlag
+from tensorkiln.cli.embedding import RebuildFlag
 from tensorkiln.cli.output import DryRunFlag, JsonFlag, show
 from tensorkiln.cli.projects import Names, ProjectFlag, named_workflows, show_statuses
 from tensorkiln.core.errors import InputError
@@ -34,9 +34,11 @@ def backfill(
     if partitions and len(workflows) > 1:
         raise InputError("--partitions needs one pipeline. Name it.")
     if dry_run:
-        statuses = {workflow.name: workflow.status() for workflow in workflows}
-        show_statuses(statuses, as_json=json)
-        return int(any(status.state == "blocked" for status in statuses.values()))
+        if partitions:
+            raise InputError("--dry-run covers whole pipelines. Drop --partitions.")
+        statuses = show_statuses(workflows, as_json=json)
+        undecided = not rebuild and any(one.counts.get("needs_rebuild") for one in statuses)
+        return int(undecided or any(one.state == "blocked" for one in statuses))
 
     first, _, last = (partitions or "").partition("...")
     chosen = (first, last or first) if partitions else None
@@ -50,8 +52,8 @@ def backfill(
                 print(f"error: {workflow.name}: {error}", file=sys.stderr)
             results[workflow.name] = {"success": not outcome.errors, **asdict(outcome)}
             verdict = "failed" if outcome.errors else "range built" if chosen else "up to date"
-            if "encoded" in outcome.counts:
-                verdict += f" ({outcome.counts['encoded']:,} encoded)"
+            for work in outcome.counts.keys() & {"encoded", "built", "converted"}:
+                verdict += f" ({outcome.counts[work]:,} {work})"
             lines.append(f"{workflow.name}: {verdict}")
     success = all(result["success"] for result in results.values())
     show({"success": success, "pipelines": results}, "\n".join(lines), as_json=json)

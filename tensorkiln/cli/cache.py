@@ -14,7 +14,6 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
 from tensorkiln.core.settings import Device, Dtype
 from tensorkiln.core.wording import counted, listing, readable_bytes, some
-from tensorkiln.embedders import embedder
 from tensorkiln.store.folder import Folder
 from tensorkiln.text.settings import EmbedSettings
 
@@ -86,13 +85,16 @@ def repair(
     compute_dtype
         The type that the model runs in.
     """
+    from tensorkiln.embedders import embedder_named
     from tensorkiln.store.repair import repair
     from tensorkiln.store.revision import required_catalogue
 
-    pipeline, kind = embedder(required_catalogue(_existing(dir), restore=False).pipeline)
+    embedder = embedder_named(required_catalogue(_existing(dir), restore=False).pipeline)
     # The stored job says the rest, and no source file is listed again.
-    settings = kind.model_construct(model="", out=dir, device=device, compute_dtype=compute_dtype)
-    done = repair(pipeline, settings, dry_run=dry_run)
+    settings = embedder.settings.model_construct(
+        model="", out=dir, device=device, compute_dtype=compute_dtype
+    )
+    done = repair(embedder.pipeline, settings, dry_run=dry_run)
     lines = [f"{name} {problem}." for name, problem in done.damaged.items()]
     if done.restored:
         lines.append(f"{'Would restore' if dry_run else 'Restored'}: {', '.join(done.restored)}.")

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from tensorkiln.cli.caches import RebuildFlag, update_cache
+from tensorkiln.cli.embedding import RebuildFlag, update_cache
 from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag
 from tensorkiln.text.settings import EmbedSettings
 

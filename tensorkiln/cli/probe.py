@@ -12,9 +12,9 @@ from tensorkiln.probes.checks import item_checks, require_good
 from tensorkiln.probes.manifest import REPORT_FOLDER
 from tensorkiln.probes.plan import Plan, plan
 from tensorkiln.probes.publish import is_published, require_prompts
-from tensorkiln.probes.run import run
 from tensorkiln.probes.settings import Family, ProbeSettings
 from tensorkiln.probes.status import grouped
+from tensorkiln.probes.update import update
 
 
 class ProbeFlags(ProbeSettings):
@@ -34,7 +34,7 @@ def probe(
     if dry_run:
         _show_plan(plan(settings), as_json=json)
         return
-    outcome = run(settings)
+    outcome = update(settings)
     for check in outcome.checks:
         if not check.passed:
             for line in check.detail.split("\n"):

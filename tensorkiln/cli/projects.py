@@ -11,10 +11,10 @@ from cyclopts import Parameter
 
 from tensorkiln.cli.output import show
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.status import Status, status_or_blocked
 from tensorkiln.core.wording import some, suggestion
 
 if TYPE_CHECKING:
-    from tensorkiln.core.status import Status
     from tensorkiln.jobs.workflow import Workflow
     from tensorkiln.project.file import Project
 
@@ -41,8 +41,8 @@ def named_workflows(project: Project, names: Sequence[str]) -> list[Workflow]:
     return [known[name] for name in dict.fromkeys(names or known)]
 
 
-def show_statuses(statuses: dict[str, Status], *, as_json: bool) -> None:
-    lines = []
+def show_statuses(workflows: list[Workflow], *, as_json: bool) -> list[Status]:
+    statuses, lines = {one.name: status_or_blocked(one.status) for one in workflows}, []
     for name, status in statuses.items():
         lines.append(f"{name}: {status.state}")
         details = [*status.reasons, *([f"remedy: {status.remedy}"] if status.remedy else [])]
@@ -52,3 +52,4 @@ def show_statuses(statuses: dict[str, Status], *, as_json: bool) -> None:
         "pipelines": {name: asdict(status) for name, status in statuses.items()},
     }
     show(result, "\n".join(lines), as_json=as_json)
+    return list(statuses.values())

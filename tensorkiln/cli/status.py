@@ -9,4 +9,4 @@ def status(*names: Names, project: ProjectFlag = Path(), json: JsonFlag = False)
     from tensorkiln.project.file import load_project
 
     workflows = named_workflows(load_project(project), names)
-    show_statuses({workflow.name: workflow.status() for workflow in workflows}, as_json=json)
+    show_statuses(workflows, as_json=json)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from tensorkiln.core.errors import KilnError
 _READ_BYTES = 4 << 20
 # File times advance in ticks of the kernel's clock, so two writes within one tick share a stamp.
 _TICK_SECONDS = 0.02
+
+Stamps = dict[str, str | None]
 
 
 def digest_json(value: object) -> str:
@@ -37,6 +39,10 @@ def stamp(path: Path | str) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def stamps_of(paths: Iterable[Path | str]) -> Stamps:
+    return {os.path.abspath(path): stamp(path) for path in paths}
 
 
 def stamp_before_reading(path: Path) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.core.errors import InputError, KilnError
-from tensorkiln.core.fingerprint import Digests, stamp
+from tensorkiln.core.fingerprint import Digests, Stamps, stamp
 from tensorkiln.core.wording import first_line
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -107,7 +107,7 @@ def find_model(
         raise
 
 
-def model_stamps(name: str) -> dict[str, str | None]:
+def model_stamps(name: str) -> Stamps:
     """The stamps of a model folder's files. A hub model has none: its commit never changes."""
     folder = Path(name)
     return {file: stamp(folder / file) for file in _local_files(folder)} if folder.is_dir() else {}

@@ -23,7 +23,7 @@ from tensorkiln.probes.manifest import (
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.sources import PATTERNS, find_snapshots
 
-State = Literal["fresh", "built", "missing", "stale", "refused", "absent", "waiting"]
+ItemState = Literal["fresh", "built", "missing", "stale", "refused", "absent", "waiting"]
 """fresh: published. built: checked, not yet published. missing: never built. stale: out of date
 or damaged. refused: failed a check. absent: required, with no snapshot. waiting: left out."""
 _DIGESTS = f"{PRIVATE}/digests.json"
@@ -34,7 +34,7 @@ class Item:
     family: str
     prompt_id: int
     sources: list[Path]
-    state: State = "missing"
+    state: ItemState = "missing"
     reason: str = "not built yet"
     record: dict[str, Any] = field(default_factory=dict)
     """What its build found: fingerprints, and then either `problems` or the file's description."""

@@ -1,7 +1,7 @@
 """The report's files, and whether they describe the published dataset. Imports nothing heavy."""
 
 from tensorkiln.core.fingerprint import digest_file, digest_json
-from tensorkiln.core.records import read_record, write_record
+from tensorkiln.core.records import Json, read_record, write_record
 from tensorkiln.probes.manifest import PRIVATE, REPORT_FOLDER
 from tensorkiln.probes.plan import Plan
 
@@ -28,7 +28,7 @@ def report(plan: Plan) -> bool:
     return True
 
 
-def _describe(plan: Plan) -> dict[str, str | None]:
+def _describe(plan: Plan) -> Json:
     root = plan.settings.output_root
     entries = plan.manifest["inventory"] if plan.manifest else []
     paths = [root / REPORT_FOLDER / name for name in (SUMMARY, RECORDS, PLOT)]

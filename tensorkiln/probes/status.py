@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from tensorkiln.core.errors import KilnError, explained_os_errors
 from tensorkiln.core.status import Status
 from tensorkiln.core.wording import some
 from tensorkiln.probes.checks import dataset_checks
@@ -13,12 +12,8 @@ from tensorkiln.probes.settings import ProbeSettings
 
 
 def probe_status(name: str, settings: ProbeSettings) -> Status:
-    try:
-        with explained_os_errors():
-            planned = plan(settings)
-        require_prompts(planned)
-    except KilnError as error:
-        return Status("blocked", [str(error)])
+    planned = plan(settings)
+    require_prompts(planned)
     counts = {"items": len(planned.wanted), **Counter(str(item.state) for item in planned.items)}
     reasons = grouped([item for item in planned.items if item.state != "fresh"])
     failed = [c.detail for c in dataset_checks(planned.wanted) if c.blocks]

@@ -12,7 +12,7 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.formats import require_known_format
 from tensorkiln.core.wording import first_line, listing
 from tensorkiln.project.problems import invalid_values, place, repeated_keys
-from tensorkiln.project.schema import SECTIONS, ProjectFile
+from tensorkiln.project.schema import SECTIONS, ProjectFile, ProjectSettings
 
 FILE_NAME = "tensorkiln.yaml"
 ENVIRONMENT_VARIABLE = "TENSORKILN_PROJECT"
@@ -21,7 +21,7 @@ ENVIRONMENT_VARIABLE = "TENSORKILN_PROJECT"
 @dataclass(frozen=True)
 class Project:
     path: Path
-    settings: ProjectFile
+    settings: ProjectSettings
     """With absolute paths."""
 
     @property

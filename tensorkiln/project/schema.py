@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -10,17 +10,18 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
 from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.core.settings import Settings
+from tensorkiln.embedders import EMBEDDERS
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.store.settings import CacheSettings
 from tensorkiln.text.named_recipes import RECIPES
 from tensorkiln.text.recipe_settings import RecipeSettings
-from tensorkiln.text.settings import EmbedSettings
-from tensorkiln.vision.settings import MediaSettings
 
 # A name becomes an asset group, and part of its jobs' names.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
@@ -31,14 +32,6 @@ class Mirroring(Settings):
 
     prune: bool = True
     max_removed: NonNegativeInt | Literal["auto"] | None = "auto"
-
-
-class EmbeddingsEntry(Mirroring, EmbedSettings):
-    pass
-
-
-class MediaEntry(Mirroring, MediaSettings):
-    pass
 
 
 class Compute(Settings):
@@ -98,11 +91,11 @@ class Sensors(Settings):
     """The time between two looks."""
 
 
-class ProjectFile(Settings):
+class ProjectSettings(Settings):
+    """All of the file but the sections of caches, which `ProjectFile` adds."""
+
     format: Literal[1] = 1
     recipes: dict[str, RecipeSettings] = Field(default={})
-    embeddings: dict[Name, EmbeddingsEntry] = Field(default={})
-    media: dict[Name, MediaEntry] = Field(default={})
     probes: dict[Name, ProbeSettings] = Field(default={})
     checkpoints: dict[Name, SeriesSettings] = Field(default={})
     compute: Compute = Compute()
@@ -115,7 +108,7 @@ class ProjectFile(Settings):
             raise ValueError(f"{taken[0]} is a built-in recipe. Give yours another name")
         return recipes
 
-    @field_validator("embeddings", mode="before")
+    @field_validator("embeddings", mode="before", check_fields=False)
     @classmethod
     def _with_own_recipes(cls, entries: object, info: ValidationInfo) -> object:
         def expanded(entry: object) -> object:
@@ -130,10 +123,20 @@ class ProjectFile(Settings):
         return {name: expanded(entry) for name, entry in entries.items()}
 
 
+def _cache_section(settings: type[CacheSettings]) -> Any:
+    entry = create_model(settings.__name__, __base__=(Mirroring, settings))
+    return dict[Name, entry], {}
+
+
+ProjectFile = create_model(
+    "ProjectFile",
+    __base__=ProjectSettings,
+    **{embedder.section: _cache_section(embedder.settings) for embedder in EMBEDDERS},
+)
+
 # Each section of pipelines, and the key that names an entry's output folder.
 SECTIONS = {
-    "embeddings": "out",
-    "media": "out",
+    **{embedder.section: "out" for embedder in EMBEDDERS},
     "probes": "output_root",
     "checkpoints": "out_dir",
 }

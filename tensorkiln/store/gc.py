@@ -17,6 +17,7 @@ from tensorkiln.core.progress import log
 from tensorkiln.core.wording import some
 from tensorkiln.store import units
 from tensorkiln.store.catalogue import Catalogue, read_catalogue
+from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import (
     Inventory,
@@ -36,7 +37,6 @@ from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.shards import SHARD_NAME
 from tensorkiln.store.tags import editing_tags, read_tags
 from tensorkiln.store.update import writing
-from tensorkiln.store.worker import build_units
 
 _MOSTLY_DEAD = 0.5
 _TINY = 0.25

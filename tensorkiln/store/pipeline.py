@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tensorkiln.core.checks import Check
-    from tensorkiln.core.fingerprint import Digests
+    from tensorkiln.core.fingerprint import Digests, Stamps
     from tensorkiln.core.progress import Advance
     from tensorkiln.store.rows import Layout, Refusal, Row
 
@@ -76,9 +76,18 @@ class Pipeline:
     name: str
     noun: str
     """What its rows are called: the name of their count in a result."""
-    stamps: Callable[[Any], object]
-    """Settings -> JSON that changes whenever a source or the model may have. Reads no file."""
+    stamps: Callable[[Any], Stamps]
+    """Settings -> the stamp of each source file. Sensors call it at every tick."""
     survey: Callable[[Any, Memory], Survey]
     """Settings -> what is wanted. Loads no weights."""
     load_encoder: Callable[[Json, Any, Sequence[Row]], Encoder]
     """The job, the settings, and a few rows to prove itself on (the longest last)."""
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A few rows of a plan, for people to look at."""
+
+    rows: list[Json]
+    contact_sheet: bytes | None = None
+    """A PNG."""

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove
 from tensorkiln.core.fingerprint import Digests, digest_json
+from tensorkiln.core.hub import model_stamps
 from tensorkiln.core.records import Json
 from tensorkiln.store import guards
 from tensorkiln.store.assignment import assign, known_rows, locate
@@ -27,7 +28,8 @@ from tensorkiln.store.settings import CacheSettings
 
 def inputs_digest(pipeline: Pipeline, settings: CacheSettings) -> str:
     chosen = settings.model_dump(mode="json", exclude={"out", *settings.compute_fields})
-    return digest_json([pipeline.name, chosen, pipeline.stamps(settings)])
+    stamps = pipeline.stamps(settings), model_stamps(settings.model)
+    return digest_json([pipeline.name, chosen, stamps])
 
 
 def current_plan(folder: Folder, inputs: str, *, verify: bool = False) -> Plan | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.wording import listing, some
 from tensorkiln.store.catalogue import Catalogue
+from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import clear_mark, unsound_files
 from tensorkiln.store.pipeline import Pipeline
@@ -20,7 +21,6 @@ from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.tags import editing_tags
 from tensorkiln.store.update import writing
 from tensorkiln.store.verify import Findings, verify
-from tensorkiln.store.worker import build_units
 
 _REMEDY = (
     "If the model or the sources have moved, run the command that makes this cache with their "

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tensorkiln.core.errors import KilnError
 from tensorkiln.core.status import Status
 from tensorkiln.core.wording import counted, readable_bytes
 from tensorkiln.store.folder import Folder
@@ -17,16 +16,13 @@ from tensorkiln.store.update import forecast, fresh_plan
 
 def cache_status(name: str, pipeline: Pipeline, settings: CacheSettings) -> Status:
     folder = Folder(settings.out)
+    if plan := fresh_plan(pipeline, settings):
+        return Status("fresh", counts=forecast(pipeline, folder, plan))
     try:
-        if plan := fresh_plan(pipeline, settings):
-            return Status("fresh", counts=forecast(pipeline, folder, plan))
-        try:
-            plan = plan_cache(pipeline, settings, dry_run=True)
-        except RebuildError as error:
-            return rebuild_status(name, pipeline, settings, error)
-        require_few_skipped(skipped_rows(folder, plan), plan.max_skipped)
-    except KilnError as error:
-        return Status("blocked", [str(error)])
+        plan = plan_cache(pipeline, settings, dry_run=True)
+    except RebuildError as error:
+        return rebuild_status(name, pipeline, settings, error)
+    require_few_skipped(skipped_rows(folder, plan), plan.max_skipped)
     counts = forecast(pipeline, folder, plan)
     reasons = _reasons(pipeline, folder, plan, counts)
     if not reasons:

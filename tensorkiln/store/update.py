@@ -13,6 +13,7 @@ from tensorkiln.core.locks import holding_as_team, opened_lock, try_lock
 from tensorkiln.core.progress import log
 from tensorkiln.core.ranks import launch_id, rank
 from tensorkiln.core.wording import listing
+from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.plan import Plan, pending_units, read_plan, read_receipt, refused_rows
@@ -20,7 +21,6 @@ from tensorkiln.store.planner import current_plan, inputs_digest, plan_cache
 from tensorkiln.store.publish import is_published, publish, skipped_rows
 from tensorkiln.store.recovery import require_ours
 from tensorkiln.store.settings import CacheSettings
-from tensorkiln.store.worker import build_units
 
 _WAIT_FOR_RANK_0_SECONDS = 10
 _POLL_SECONDS = 0.1

@@ -108,8 +108,8 @@ def loading(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"Could not load {what}: {first_line(error)}.\nCheck that the files are whole, and that "
-            "this version of transformers knows the model without its own code."
+            f"Could not load {what}: {first_line(error)}.\nCheck that the files are whole, and "
+            "that this version of transformers knows the model without its own code."
         ) from error
 
 

@@ -1,14 +1,13 @@
 """Prompt embeddings, in the store's terms."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import pyarrow as pa
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.core.fingerprint import digest_json, stamp
+from tensorkiln.core.fingerprint import Stamps, digest_json, stamps_of
 from tensorkiln.core.hub import find_model, model_stamps
 from tensorkiln.core.progress import log, progress
 from tensorkiln.core.records import Json
@@ -16,6 +15,7 @@ from tensorkiln.core.wording import some
 from tensorkiln.prompts.settings import prompt_files
 from tensorkiln.store.pipeline import Encoder, Memory, Pipeline, Survey
 from tensorkiln.store.rows import SOURCE_COLUMNS, TEXT, Layout, Row, text_key, values
+from tensorkiln.tables.records import place
 from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path
 from tensorkiln.text.recipe import Recipe, requested, resolve
@@ -26,9 +26,8 @@ from tensorkiln.text.tokens import Tokenizer
 _TEXTS_AT_ONCE = 4096
 
 
-def _stamps(settings: EmbedSettings) -> Json:
-    files = [(os.path.abspath(path), stamp(path)) for path in prompt_files(settings)]
-    return {"sources": digest_json(files), "model": model_stamps(settings.model)}
+def _stamps(settings: EmbedSettings) -> Stamps:
+    return stamps_of(prompt_files(settings))
 
 
 def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
@@ -72,7 +71,7 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
         # Neighbours in the alphabet share a prefix; rows of one length need no padding.
         order="source" if fastest_path(source.json(files.config), recipe) == "tree" else "length",
         skipped=[
-            f"{row['file']}, line {row['line']}: {row['problem']}"
+            f"{place(row['file'], row['line'])}: {row['problem']}"
             for row in prompts.skipped.to_pylist()
         ],
         counts={"overridden": prompts.overridden},

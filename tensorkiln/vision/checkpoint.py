@@ -18,6 +18,8 @@ from tensorkiln.core.headers import DTYPE_OF_CODE, FLOATS, read_header
 from tensorkiln.core.hub import ModelSource
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing
+from tensorkiln.vision.preprocessing import Preprocessing
+from tensorkiln.vision.settings import MediaSettings
 
 CONFIG = "config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
@@ -106,7 +108,7 @@ class StoredTensor:
     byte_range: range
 
 
-def invalid_config(model: ModelSource, file: str, error: ValidationError) -> InputError:
+def _invalid_config(model: ModelSource, file: str, error: ValidationError) -> InputError:
     problems = invalid_fields(error)
     return InputError(listing(f"{model.name}/{file} has wrong settings. Mend them:", problems))
 
@@ -124,7 +126,32 @@ def read_architecture(model: ModelSource) -> Architecture:
     try:
         return Architecture(**{key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
-        raise invalid_config(model, CONFIG, error) from None
+        raise _invalid_config(model, CONFIG, error) from None
+
+
+def read_preprocessing(
+    model: ModelSource, architecture: Architecture, settings: MediaSettings
+) -> Preprocessing:
+    if architecture.in_channels != 3:
+        raise InputError(f"{model.name} does not take RGB: its in_channels is not 3.")
+    config = model.json(PREPROCESSOR_CONFIG)
+    taken = ("image_mean", "image_std", "min_pixels", "max_pixels")
+    chosen = settings.model_dump(include=set(Preprocessing.model_fields), exclude_none=True)
+    try:
+        rules = Preprocessing(
+            **{name: config[name] for name in taken if config.get(name) is not None} | chosen,
+            patch_size=architecture.patch_size,
+            temporal_patch_size=architecture.temporal_patch_size,
+            merge_size=architecture.spatial_merge_size,
+        )
+    except ValidationError as error:
+        raise _invalid_config(model, PREPROCESSOR_CONFIG, error) from None
+    # A limit that the user gave wins over the default at the other end.
+    values = rules.model_dump()
+    for least, most in (("min_pixels", "max_pixels"), ("video_min_pixels", "video_max_pixels")):
+        if values[most] and values[least] > values[most]:
+            values[least] = values[most] = chosen.get(least, values[most])
+    return Preprocessing(**values)
 
 
 def weight_files(model: ModelSource) -> list[str]:

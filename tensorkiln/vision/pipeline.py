@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 import pyarrow as pa
-from pydantic import ValidationError
 
-from tensorkiln.core.errors import InputError
-from tensorkiln.core.fingerprint import Digests, digest_json, stamp
-from tensorkiln.core.hub import ModelSource, find_model, model_stamps
+from tensorkiln.core.fingerprint import Digests, Stamps, digest_json, stamp, stamps_of
+from tensorkiln.core.hub import find_model
 from tensorkiln.core.progress import log, progress
 from tensorkiln.core.records import Json
 from tensorkiln.core.wording import listing
@@ -33,28 +31,23 @@ _FILES_AT_ONCE = 256
 _WILL_FAIL = "The good files will be encoded and kept, but these will stop the publish:"
 
 
-def media_stamps(settings: MediaSettings) -> dict[str, str | None]:
+def _stamps(settings: MediaSettings) -> Stamps:
     """A table is read here too, since the files that it lists may change while it does not."""
     sources = find_media(settings.media)
-    tables = {os.path.abspath(table): stamp(table) for table in sources.tables}
     return (
-        tables
-        | {file.path: _stamp(file.path) for file in sources.files}
+        stamps_of(sources.tables)
+        | {file.path: _stamp_or_none(file.path) for file in sources.files}
         | dict.fromkeys(sources.problems)
     )
 
 
-def stamps(settings: MediaSettings) -> Json:
-    return {"sources": digest_json(media_stamps(settings)), "model": model_stamps(settings.model)}
-
-
-def survey(settings: MediaSettings, memory: Memory) -> Survey:
+def _survey(settings: MediaSettings, memory: Memory) -> Survey:
     sources = find_media(settings.media)
     for notice in sources.notices:
         log.warning("%s", notice)
     model = find_model(settings.model, settings.revision, memory.job.get("model"))
     architecture = checkpoint.read_architecture(model)
-    preprocessing = read_preprocessing(model, architecture, settings)
+    preprocessing = checkpoint.read_preprocessing(model, architecture, settings)
     recipe = {
         "preprocessing": preprocessing.model_dump(mode="json"),
         "architecture": architecture.model_dump(),
@@ -90,38 +83,13 @@ def survey(settings: MediaSettings, memory: Memory) -> Survey:
     )
 
 
-def read_preprocessing(
-    model: ModelSource, architecture: checkpoint.Architecture, settings: MediaSettings
-) -> Preprocessing:
-    if architecture.in_channels != 3:
-        raise InputError(f"{model.name} does not take RGB: its in_channels is not 3.")
-    config = model.json(checkpoint.PREPROCESSOR_CONFIG)
-    taken = ("image_mean", "image_std", "min_pixels", "max_pixels")
-    chosen = settings.model_dump(include=set(Preprocessing.model_fields), exclude_none=True)
-    try:
-        rules = Preprocessing(
-            **{name: config[name] for name in taken if config.get(name) is not None} | chosen,
-            patch_size=architecture.patch_size,
-            temporal_patch_size=architecture.temporal_patch_size,
-            merge_size=architecture.spatial_merge_size,
-        )
-    except ValidationError as error:
-        raise checkpoint.invalid_config(model, checkpoint.PREPROCESSOR_CONFIG, error) from None
-    # A limit that the user gave wins over the default at the other end.
-    values = rules.model_dump()
-    for least, most in (("min_pixels", "max_pixels"), ("video_min_pixels", "video_max_pixels")):
-        if values[most] and values[least] > values[most]:
-            values[least] = values[most] = chosen.get(least, values[most])
-    return Preprocessing(**values)
-
-
-def load_encoder(job: Json, settings: MediaSettings, trial: Sequence[Row]) -> Encoder:
-    from tensorkiln.vision.files import FileEncoder
+def _load_encoder(job: Json, settings: MediaSettings, trial: Sequence[Row]) -> Encoder:
+    from tensorkiln.vision.file_encoder import FileEncoder
 
     return FileEncoder(job, settings)
 
 
-def _stamp(path: str) -> str | None:
+def _stamp_or_none(path: str) -> str | None:
     try:
         return stamp(path)
     except OSError:  # the survey says why, with the other bad files
@@ -165,4 +133,4 @@ def _each(work: Callable[[Item], Result], items: Sequence[Item], title: str) -> 
     return results
 
 
-MEDIA = Pipeline("media", "items", stamps, survey, load_encoder)
+MEDIA = Pipeline("media", "items", _stamps, _survey, _load_encoder)

@@ -44,7 +44,7 @@ class MediaFile(NamedTuple):
 
 
 @dataclass
-class Sources:
+class MediaSources:
     files: list[MediaFile] = field(default_factory=list)
     tables: list[Path] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -52,8 +52,8 @@ class Sources:
     notices: list[str] = field(default_factory=list)
 
 
-def find_media(paths: Sequence[Path]) -> Sources:
-    sources = Sources()
+def find_media(paths: Sequence[Path]) -> MediaSources:
+    sources = MediaSources()
     by_id: dict[str, MediaFile] = {}
     clashes = []
     for path in paths:
@@ -68,7 +68,7 @@ def find_media(paths: Sequence[Path]) -> Sources:
     return sources
 
 
-def _files_at(path: Path, sources: Sources) -> Iterator[MediaFile]:
+def _files_at(path: Path, sources: MediaSources) -> Iterator[MediaFile]:
     # A table inside a folder is someone's captions or metadata: only a named one is read.
     if path.name.lower().endswith(TABLE_SUFFIXES) and not path.is_dir():
         for table in find_files([path], TABLE_SUFFIXES):
@@ -89,7 +89,7 @@ def _named_by_path(file: SourceFile, origin: str) -> MediaFile:
     return MediaFile(id, kind, as_text(os.path.abspath(file.path), "path"), origin)
 
 
-def _files_in_table(table: Path, sources: Sources) -> Iterator[MediaFile]:
+def _files_in_table(table: Path, sources: MediaSources) -> Iterator[MediaFile]:
     origin = os.path.abspath(table)
     for item in read_table(table, _COLUMNS):
         if isinstance(item, Notice):

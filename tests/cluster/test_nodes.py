@@ -11,7 +11,7 @@ from torch.distributed import TCPStore
 
 from tensorkiln import Cache
 from tensorkiln.core.locks import opened_lock, try_lock
-from tensorkiln.store import update, worker
+from tensorkiln.store import claims, update
 from tensorkiln.store.build import Builder
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.plan import read_plan
@@ -117,7 +117,7 @@ def test_rank_0_counts_what_others_built_before_it_looked(rank_0, embed, monkeyp
 
     def begin_and_build(pipeline, settings, **options):
         begin(pipeline, settings, **options)
-        worker.build_units(pipeline, settings, read_plan(Folder(settings.out)), [1, 3])
+        claims.build_units(pipeline, settings, read_plan(Folder(settings.out)), [1, 3])
 
     monkeypatch.setattr(update, "_begin", begin_and_build)
     result = embed(PROMPTS, "--shard-size", 2).json
@@ -135,7 +135,7 @@ def test_rank_0_shows_the_progress_of_all_ranks(rank_0, embed, monkeypatch):
             encode(builder, other, lambda _: None)
             builder.write(other)
 
-    monkeypatch.setattr(worker, "progress", lambda *_: nullcontext(steps.append))
+    monkeypatch.setattr(claims, "progress", lambda *_: nullcontext(steps.append))
     monkeypatch.setattr(Builder, "encode", encode_beside_rank_1)
     embed(PROMPTS, "--shard-size", 2)
     assert (shown_before[2], sum(steps)) == (4, 7)

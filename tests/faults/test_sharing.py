@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln import Cache, KilnError
+from tensorkiln.store.claims import build_units
 from tensorkiln.store.planner import plan_cache
 from tensorkiln.store.publish import publish
 from tensorkiln.store.tags import add_tag
-from tensorkiln.store.worker import build_units
 from tests.core.test_locks import wait_for
 from tests.store.toy import Toy, assert_cache_holds
 

@@ -119,7 +119,7 @@ def test_the_commands_work_is_found(project, run, configure, cli):
         configure(epochs=[10, 12], dtype=dtype)
         assert backfill(project) == ["10"]
         metadata = project.metadata("release", "converted", partition="10")
-        assert (metadata["dtype"], metadata["converted now"]) == (dtype, False)
+        assert (metadata["dtype"], metadata["converted_now"]) == (dtype, False)
     assert project.status("release")["reasons"] == ["waiting: checkpoint 12 is not there"]
     configure(epochs=[10])
     assert "dtype: float32 is published" in project.status("release")["reasons"][0]

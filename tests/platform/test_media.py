@@ -8,9 +8,9 @@ from PIL import Image
 
 from tensorkiln import Cache
 from tensorkiln.resources.torchrun import Torchrun
+from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.update import required_plan
-from tensorkiln.store.worker import build_units
 from tests.vision.helpers import EXPECTED, MEDIA_FILES, MODEL, cut, noise
 
 PLAN, BUILD = ("pics_plan", True), ("pics_build", True)

@@ -6,9 +6,9 @@ from tensorkiln import Cache
 from tensorkiln.core.errors import KilnError
 from tensorkiln.resources.torchrun import Torchrun
 from tensorkiln.sensors import sources
+from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.update import required_plan
-from tensorkiln.store.worker import build_units
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 PLAN, BUILD, PUBLISH = ("train_plan", True), ("train_build", True), ("train_publish", True)

@@ -39,7 +39,7 @@ def snapshots(tmp_path, monkeypatch):
 @pytest.fixture
 def probe(cli, snapshots, monkeypatch):
     """Runs the command without the report, whose plots would take most of each test's time."""
-    monkeypatch.setattr("tensorkiln.probes.run.report", lambda plan: False)
+    monkeypatch.setattr("tensorkiln.probes.update.report", lambda plan: False)
     return lambda *extra, status=0, **changes: cli(
         *arguments(**changes), "--json", *extra, status=status
     )

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from tensorkiln.probes.run import run
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.probes.update import update
 from tests.probes.conftest import (
     CAUSAL,
     FAMILIES,
@@ -91,7 +91,7 @@ def test_bad_usage_is_explained(probe, changes, message):
 
 
 def test_a_fourth_family_is_data(probe):
-    run(ProbeSettings(**FLAGS, families={"fourth": FOURTH}))
+    update(ProbeSettings(**FLAGS, families={"fourth": FOURTH}))
     assert list(manifest()["source_roots"]) == [*FAMILIES, "fourth"]
     item, causal = load(OUT / "fourth/prompt_0001.pt"), expected("causal_forcing/prompt_0001")
     assert item["features"]["early"].equal(causal["features"]["final"])

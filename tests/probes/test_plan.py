@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tensorkiln.core.errors import KilnError
 from tensorkiln.probes.plan import plan, writing
 from tensorkiln.probes.publish import publish
-from tensorkiln.probes.run import build_needed
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.probes.update import build_needed
 from tests.probes.conftest import (
     CAUSAL,
     FLAGS,

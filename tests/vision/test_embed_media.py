@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from tensorkiln import Cache
-from tensorkiln.vision import block, decoding, files
+from tensorkiln.vision import block, decoding, file_encoder
 from tensorkiln.vision.demo import write_demo
 from tensorkiln.vision.encoder import MingImageEncoder
 from tensorkiln.vision.media import Media
@@ -280,7 +280,7 @@ def test_the_check_catches_items_that_attend_to_each_other(embed, out, monkeypat
     def leak(_, workspace, *__):
         workspace.runs = [(1, len(workspace.qkv))]
 
-    monkeypatch.setattr(files, "pack", lambda pictures, _: (list(one) for one in [pictures]))
+    monkeypatch.setattr(file_encoder, "pack", lambda pictures, _: (list(one) for one in [pictures]))
 
     before_each(monkeypatch, block.Block, "_attend", leak)
     assert "plain forward pass" in embed("--compute-dtype", dtype, exact=(), status=1).err

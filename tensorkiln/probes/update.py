@@ -28,7 +28,7 @@ def build_needed(plan: Plan, items: list[Item]) -> list[Item]:
     return needed
 
 
-def run(settings: ProbeSettings) -> Outcome:
+def update(settings: ProbeSettings) -> Outcome:
     with writing(settings) as plan:
         built = build_needed(plan, plan.wanted)
         published = publish(plan)
