@@ -25,9 +25,9 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from benchmarks.machine import describe
 from tensorkiln.checkpoints.build import build
 from tensorkiln.checkpoints.convert import convert
-from tensorkiln.checkpoints.demo import describe_run
-from tensorkiln.checkpoints.hrm import BUFFER, parameter_shapes
-from tensorkiln.checkpoints.hrm_settings import read_run_settings
+from tensorkiln.checkpoints.hrm.adapter import BUFFER, parameter_shapes
+from tensorkiln.checkpoints.hrm.demo import describe_run
+from tensorkiln.checkpoints.hrm.settings import read_run_settings
 from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.release import publish
 from tensorkiln.checkpoints.runs import Checkpoint

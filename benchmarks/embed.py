@@ -63,7 +63,7 @@ def render(text, template, tokenizer):
             add_generation_prompt=True,
             enable_thinking=True,
         )
-    return text if template == "none" else RECIPES[template]["template"].format(text)
+    return text if template == "none" else RECIPES[template].fields["template"].format(text)
 
 
 def run_tensorkiln(model, texts, options, folder):
@@ -129,7 +129,8 @@ def main(options, folder):
             rate = baselines.sentence_transformers_loop(model, tokenizer, batches)
             report(f"sentence-transformers, {len(batches)} batches of {size}", rate)
 
-    cache, dropped = Cache(folder / "cache"), RECIPES.get(options.template, {}).get("drop_tokens")
+    cache, recipe = Cache(folder / "cache"), RECIPES.get(options.template)
+    dropped = recipe and recipe.fields.get("drop_tokens")
     stored = map(cache.by_prompt, sample)
     error = max(token_error(one, other[dropped:]) for one, other in zip(stored, exact, strict=True))
     useful = distinct * flop_a_token(model) / result["encode_seconds"]

@@ -122,7 +122,9 @@ def _load(plan: Plan, folder: Path, dtype: str) -> tuple[Check, Any, Any]:
 
 def _check_logits(plan: Plan, model: Any) -> Check:
     if plan.export.reference is None:
-        return _not_run("logits", "with --hf-config there is no independent reference")
+        return _not_run(
+            "logits", "for this family of checkpoints there is no independent reference"
+        )
     log.info("Comparing its logits with the reference.")
     length = min(_LOGIT_TOKENS, model.config.max_position_embeddings)
     generator = torch.Generator().manual_seed(0)

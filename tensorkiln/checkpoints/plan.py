@@ -8,9 +8,9 @@ from typing import Any
 
 import xxhash
 
-from tensorkiln.checkpoints import hrm, huggingface
 from tensorkiln.checkpoints.dcp import StoredTensor, covers_exactly, digest_tensors, read_index
 from tensorkiln.checkpoints.export import Export
+from tensorkiln.checkpoints.families import family_of
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
@@ -65,8 +65,7 @@ class Plan:
 def plan(checkpoint: Checkpoint, settings: ExportSettings) -> Plan:
     sources = Sources()
     index = read_index(checkpoint.folder, sources)
-    adapt = hrm.adapt if settings.hf_config is None else huggingface.adapt
-    export = adapt(checkpoint.folder, index, settings, sources)
+    export = family_of(settings).adapt(checkpoint.folder, index, settings, sources)
     for stored in export.tensors.values():
         if stored.dtype not in DTYPES:
             raise InputError(

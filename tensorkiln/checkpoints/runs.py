@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.checkpoints.dcp import METADATA
+from tensorkiln.checkpoints.families import family_of
 from tensorkiln.checkpoints.settings import ConvertSettings, ExportSettings
 from tensorkiln.checkpoints.tokenizer import TOKENIZER_FILES
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
 from tensorkiln.core.wording import some
-
-_EPOCH_FOLDER = re.compile(r"fsdp2_epoch_[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,11 @@ class Checkpoint:
 
 def list_checkpoints(settings: ExportSettings) -> list[Checkpoint]:
     """Oldest first, with those that are still being saved."""
-    run = settings.ckpt_path
+    run, prefix = settings.ckpt_path, family_of(settings).epoch_prefix
 
     def is_checkpoint(folder: Path) -> bool:
-        if settings.hf_config is None:
-            return _EPOCH_FOLDER.fullmatch(folder.name) is not None and folder.is_dir()
+        if prefix:
+            return bool(re.fullmatch(f"{re.escape(prefix)}[0-9]+", folder.name)) and folder.is_dir()
         return Checkpoint(folder).is_saved or any(folder.glob("*.distcp"))
 
     if not run.is_dir():
@@ -63,9 +62,9 @@ def choose_checkpoint(settings: ConvertSettings) -> Checkpoint:
     if not run.is_dir():
         raise InputError(f"{run}: no such folder. Give --ckpt-path the training run's folder.")
     found = list_checkpoints(settings)
-    if not found and settings.hf_config is None:
+    if not found and (prefix := family_of(settings).epoch_prefix):
         raise InputError(
-            f"{run} has no fsdp2_epoch_<N> folder. Give --ckpt-path an HRM-Text run, or add "
+            f"{run} has no {prefix}<N> folder. Give --ckpt-path the training run, or add "
             "--hf-config for a checkpoint whose keys are Hugging Face names."
         )
     if not found:

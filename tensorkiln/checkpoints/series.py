@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensorkiln.checkpoints.dcp import NotWholeError, read_index
-from tensorkiln.checkpoints.hrm_settings import CONFIG, METADATA
+from tensorkiln.checkpoints.dcp import METADATA, NotWholeError, read_index
+from tensorkiln.checkpoints.families import family_of
 from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.release import RECORD, Record, require_replaceable
 from tensorkiln.checkpoints.runs import Checkpoint, list_checkpoints, named_files
@@ -19,14 +19,13 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.status import State, Status
 
-_EPOCH = "epoch_"
 _SLUG = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 
 
 @dataclass(frozen=True)
 class Release:
     key: str
-    """The epoch; with `hf_config`, the DCP folder's name as a slug."""
+    """The epoch; in a family without epochs, the DCP folder's name as a slug."""
     settings: ExportSettings
     """With this release's own `out_dir`."""
     checkpoint: Checkpoint | None
@@ -105,20 +104,25 @@ def series_status(name: str, settings: SeriesSettings) -> Status:
 
 def source_files(settings: SeriesSettings) -> list[Path]:
     """What a sensor watches. A checkpoint counts once it is saved; logs and the like never do."""
-    files = named_files(settings)
+    files, run_files = named_files(settings), family_of(settings).run_files
     for checkpoint in list_checkpoints(settings):
         wanted = not isinstance(settings.epochs, list) or checkpoint.number in settings.epochs
         if wanted and checkpoint.is_saved:
             folder = checkpoint.folder
-            files += [folder / ".metadata", *folder.glob("*.distcp")]
-            files += [folder.parent / CONFIG, folder.parent / METADATA] * (not settings.hf_config)
+            files += [folder / METADATA, *folder.glob("*.distcp")]
+            files += [folder.parent / name for name in run_files]
     return files
+
+
+def _prefix(settings: SeriesSettings) -> str:
+    """What a release's folder has before its key."""
+    return "epoch_" if family_of(settings).epoch_prefix else ""
 
 
 def _by_key(settings: SeriesSettings) -> dict[str, Checkpoint]:
     found: dict[str, Checkpoint] = {}
     for checkpoint in list_checkpoints(settings):
-        key = checkpoint.folder.name if settings.hf_config else str(checkpoint.number)
+        key = str(checkpoint.number) if _prefix(settings) else checkpoint.folder.name
         key = "_".join(_SLUG.findall(key)) or digest_json(key)[:8]
         if (other := found.setdefault(key, checkpoint)) != checkpoint:
             raise InputError(f"{other.folder} and {checkpoint.folder} are both {key}. Rename one.")
@@ -126,7 +130,7 @@ def _by_key(settings: SeriesSettings) -> dict[str, Checkpoint]:
 
 
 def _published(settings: SeriesSettings) -> set[str]:
-    prefix = "" if settings.hf_config else _EPOCH
+    prefix = _prefix(settings)
     names = (record.parent.name for record in settings.out_dir.glob(f"{prefix}*/{RECORD}"))
     return {name.removeprefix(prefix) for name in names if _SLUG.fullmatch(name)}
 
@@ -137,7 +141,7 @@ def _release(
     """None where the checkpoint is not whole."""
     if checkpoint and not checkpoint.is_saved:
         return None
-    folder = series.out_dir / (key if series.hf_config else f"{_EPOCH}{key}")
+    folder = series.out_dir / f"{_prefix(series)}{key}"
     settings = series.model_copy(update={"out_dir": folder})
     try:
         found = status(checkpoint, settings, dry_run=dry_run)

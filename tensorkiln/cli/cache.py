@@ -72,7 +72,7 @@ def repair(
     /,
     *,
     device: Device = "auto",
-    compute_dtype: Literal["auto"] | Dtype = "auto",
+    compute_dtype: Literal["auto", Dtype] = "auto",
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
 ) -> None:

@@ -1,15 +1,20 @@
 from typing import Annotated
 
+from pydantic import Field
+
 from tensorkiln.cli.embedding import RebuildFlag, update_cache
 from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag
+from tensorkiln.text.named_recipes import RECIPES
 from tensorkiln.text.settings import EmbedSettings
 
 
 class _EmbedFlags(EmbedSettings):
     # A recipe's fields are flags already, so here it is only ever a name.
-    recipe: str | None = None
-    """moss-image, z-image, qwen-image, flux2-klein, flux-t5, flux-clip, sd3-t5 or wan. Other flags
-    override its fields. Default: that of the model's pipeline."""
+    recipe: str | None = Field(
+        None,
+        description=f"One of {', '.join(RECIPES)}. Other flags override its fields. "
+        "Default: that of the model's pipeline.",
+    )
 
 
 def embed(

@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from tensorkiln import __version__
+from tensorkiln.cli.help import RequiredFirst
 from tensorkiln.core.checks import CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
 from tensorkiln.core.progress import forwarding_log
@@ -47,6 +48,7 @@ def _app() -> App:
         help="Fresh, complete and checked tensors for training runs.",
         version=__version__,
         default_parameter=Parameter(consume_multiple=True, negative=()),
+        help_formatter=RequiredFirst(),
         result_action="return_value",
         suppress_keyboard_interrupt=False,
     )

@@ -11,9 +11,10 @@ import torch
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.probes.grid import regular_grid
+from tensorkiln.probes.layouts import LAYOUTS
 from tensorkiln.probes.manifest import ROLES
-from tensorkiln.probes.readers import READERS, Place
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.probes.snapshot import Place
 
 Content = dict[str, Any]
 """An item as it is saved."""
@@ -35,7 +36,7 @@ def normalise(
     moments = list(itertools.product(range(settings.chunks), range(settings.steps)))
     wanted = [Place(layer, *moment) for layer in family.layers for moment in moments]
     try:
-        snapshot = READERS[family.layout](path, wanted)
+        snapshot = LAYOUTS[family.layout].read(path, wanted)
     except InputError as error:
         raise RefusedError({"snapshots_readable": f"{path} {error}."}) from error
 

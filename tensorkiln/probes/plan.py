@@ -21,7 +21,7 @@ from tensorkiln.probes.manifest import (
     staged_path,
 )
 from tensorkiln.probes.settings import ProbeSettings
-from tensorkiln.probes.sources import PATTERNS, find_snapshots
+from tensorkiln.probes.sources import find_snapshots
 
 ItemState = Literal["fresh", "built", "missing", "stale", "refused", "absent", "waiting"]
 """fresh: published. built: checked, not yet published. missing: never built. stale: out of date
@@ -96,7 +96,7 @@ def plan(settings: ProbeSettings, only: Container[int] | None = None) -> Plan:
                 item.state, item.reason = "waiting", "arrived after the plan was made"
             elif not item.sources:
                 item.state = "absent"
-                item.reason = f"no snapshot among {family.root / PATTERNS[family.layout]}"
+                item.reason = f"no snapshot among {family.files}"
             else:
                 _judge(result, item, published.get((name, prompt_id), {}))
             result.items.append(item)

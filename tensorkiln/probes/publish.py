@@ -21,7 +21,6 @@ from tensorkiln.probes.manifest import (
     staged_path,
 )
 from tensorkiln.probes.plan import Item, Plan
-from tensorkiln.probes.sources import PATTERNS
 
 
 def publish(plan: Plan) -> bool:
@@ -56,7 +55,7 @@ def require_prompts(plan: Plan) -> None:
     """A mistyped root must not give an empty dataset."""
     if not plan.wanted:
         counts = [
-            f"{family.root / PATTERNS[family.layout]}: "
+            f"{family.files}: "
             f"{sum(bool(item.sources) for item in plan.items if item.family == name):,} prompts"
             for name, family in plan.settings.every_family().items()
         ]

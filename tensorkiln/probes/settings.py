@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tensorkiln.core.settings import Settings
+from tensorkiln.core.wording import suggestion
+from tensorkiln.probes.layouts import LAYOUTS
 from tensorkiln.probes.manifest import REPORT_FOLDER
 
-Layout = Literal["self_forcing", "causal_forcing", "hy_worldplay"]
 # A family's name becomes a folder and a partition key.
 FamilyName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 MOST_PROMPTS = 100_000
@@ -17,20 +18,32 @@ MOST_PROMPTS = 100_000
 class Family(Settings):
     root: Path
     """The folder that the recorder wrote."""
-    layout: Layout
+    layout: str
     """The recorder whose file format these snapshots have."""
     layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=4, max_length=4)]
     """The layers that play the roles early, middle, late and final."""
     variant: str
     """Stored in every item as `model_variant`."""
     timesteps: tuple[float, ...] | None = None
-    """The denoising timesteps. Optional for the hy_worldplay layout, which records its own."""
+    """The denoising timesteps. Optional for a layout that records its own."""
     grid: Annotated[tuple[PositiveInt, ...], Field(min_length=3, max_length=3)] | None = None
-    """A chunk's latent frames, height and width. Optional for the hy_worldplay layout too."""
+    """A chunk's latent frames, height and width. Optional for such a layout too."""
+
+    @property
+    def files(self) -> Path:
+        """The glob of its snapshots."""
+        return self.root / LAYOUTS[self.layout].files
+
+    @field_validator("layout")
+    @classmethod
+    def _known_layout(cls, layout: str) -> str:
+        if layout not in LAYOUTS:
+            raise ValueError(f"choose from {', '.join(LAYOUTS)}.{suggestion(layout, LAYOUTS)}")
+        return layout
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.layout != "hy_worldplay" and not (self.timesteps and self.grid):
+        if not LAYOUTS[self.layout].self_describing and not (self.timesteps and self.grid):
             raise ValueError(f"the {self.layout} layout needs `timesteps` and `grid`")
         return self
 
@@ -41,7 +54,7 @@ _WAN: dict[str, Any] = {
     "timesteps": (1000, 937.5, 833.3333, 625),
     "grid": (3, 30, 52),
 }
-_BUILT_IN: dict[Layout, tuple[str, dict[str, Any]]] = {
+_BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "self_forcing": ("self_root", _WAN),
     "causal_forcing": ("causal_root", _WAN),
     "hy_worldplay": ("hy_root", {"layers": (13, 26, 40, 53), "variant": "ar4"}),

@@ -1,33 +1,22 @@
-"""Where each recorder leaves its snapshots."""
+"""Finding the snapshots of each family."""
 
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.probes.settings import Family, Layout, ProbeSettings
-
-PATTERNS: dict[Layout, str] = {
-    "self_forcing": "runs/prompt_*.pt",
-    "causal_forcing": "runs/prompt_*/feature_snapshots.pt",
-    "hy_worldplay": "shard_gpu*/runs/prompt_*/forward/final_hidden_snapshots.npz",
-}
-_NUMBERS: dict[Layout, re.Pattern[str]] = {
-    "self_forcing": re.compile(r"runs/prompt_([0-9]+)\.pt$"),
-    "causal_forcing": re.compile(r"runs/prompt_([0-9]+)/"),
-    "hy_worldplay": re.compile(r"runs/prompt_([0-9]+)"),
-}
+from tensorkiln.probes.layouts import LAYOUTS
+from tensorkiln.probes.settings import Family, ProbeSettings
 
 
 def find_snapshots(family: Family) -> dict[int, list[Path]]:
     """Each prompt's files: several where more than one GPU recorded it."""
+    layout = LAYOUTS[family.layout]
     if not family.root.is_dir():
-        raise InputError(
-            f"{family.root} is not a folder. Give the one that holds {PATTERNS[family.layout]}."
-        )
+        raise InputError(f"{family.root} is not a folder. Give the one that holds {layout.files}.")
     found = defaultdict(list)
-    for path in sorted(family.root.glob(PATTERNS[family.layout])):
-        number = _NUMBERS[family.layout].search(path.relative_to(family.root).as_posix())
+    for path in sorted(family.root.glob(layout.files)):
+        number = re.search(layout.prompt_id, path.relative_to(family.root).as_posix())
         if number and path.is_file():
             found[int(number[1])].append(path)
     return dict(found)

@@ -25,7 +25,7 @@ def create_project(folder: Path, *, demo: bool) -> None:
 
 
 def _write_demo_inputs(folder: Path) -> None:
-    from tensorkiln.checkpoints.demo import make_run
+    from tensorkiln.checkpoints.hrm.demo import make_run
     from tensorkiln.probes.demo import write_demo_snapshots
     from tensorkiln.vision.demo import write_demo
 

@@ -24,7 +24,7 @@ class CacheSettings(RowSettings):
     """The type of the stored tensors."""
     device: Device = "auto"
     """Where the model runs."""
-    compute_dtype: Literal["auto"] | Dtype = "auto"
+    compute_dtype: Literal["auto", Dtype] = "auto"
     """The type that the model runs in. Auto: bfloat16 where it is native, else float32."""
     prune: bool = False
     """Remove the ids that the sources no longer have."""

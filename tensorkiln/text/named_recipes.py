@@ -1,5 +1,6 @@
 """What each known pipeline computes when it is called with its defaults."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.core.errors import InputError
@@ -13,51 +14,53 @@ _QWEN_IMAGE_TEMPLATE = (
 )
 _UNMASKED_T5 = {"template": "none", "padding": "unmasked"}
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "moss-image": {},
-    "z-image": {"template": "chat", "max_length": 512, "layer": [-2]},
-    "qwen-image": {"template": _QWEN_IMAGE_TEMPLATE, "max_length": 34 + 512, "drop_tokens": 34},
-    "flux2-klein": {
-        "template": "chat",
-        "template_arguments": {"enable_thinking": False},
-        "max_length": 512,
-        "padding": "masked",
-        "layer": [9, 18, 27],
-    },
-    "flux-t5": _UNMASKED_T5 | {"max_length": 512, "subfolder": "text_encoder_2"},
-    "sd3-t5": _UNMASKED_T5 | {"max_length": 256, "subfolder": "text_encoder_3"},
-    # The pipeline pads, but CLIP is causal and pools at the end of the text: no pad reaches that.
-    "flux-clip": {"template": "none", "output": "pooled"},
-    "wan": {"template": "none", "max_length": 512, "clean": "wan"},
-}
 
-# By `_class_name` in model_index.json. Those that also show images to the encoder are not here.
-PIPELINES = {
-    name: recipes
-    for recipes, names in {
-        ("z-image",): ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline"),
-        ("qwen-image",): (
-            "QwenImagePipeline",
-            "QwenImageImg2ImgPipeline",
-            "QwenImageInpaintPipeline",
-        ),
-        ("flux2-klein",): ("Flux2KleinPipeline", "Flux2KleinKVPipeline"),
-        ("flux-t5", "flux-clip"): (
-            "FluxPipeline",
-            "FluxImg2ImgPipeline",
-            "FluxInpaintPipeline",
-            "FluxFillPipeline",
-            "FluxControlPipeline",
-            "FluxKontextPipeline",
-        ),
-        ("sd3-t5",): (
-            "StableDiffusion3Pipeline",
-            "StableDiffusion3Img2ImgPipeline",
-            "StableDiffusion3InpaintPipeline",
-        ),
-        ("wan",): ("WanPipeline", "WanImageToVideoPipeline", "WanVACEPipeline"),
-    }.items()
-    for name in names
+@dataclass(frozen=True)
+class NamedRecipe:
+    fields: dict[str, Any]
+    pipelines: tuple[str, ...] = ()
+    """By `_class_name` in model_index.json. None that also shows images to the encoder."""
+
+
+def _variants(family: str, *others: str) -> tuple[str, ...]:
+    return tuple(f"{family}{variant}Pipeline" for variant in ("", *others))
+
+
+_FLUX = _variants("Flux", "Img2Img", "Inpaint", "Fill", "Control", "Kontext")
+
+RECIPES = {
+    "moss-image": NamedRecipe({}),
+    "z-image": NamedRecipe(
+        {"template": "chat", "max_length": 512, "layer": [-2]},
+        _variants("ZImage", "Img2Img", "Inpaint"),
+    ),
+    "qwen-image": NamedRecipe(
+        {"template": _QWEN_IMAGE_TEMPLATE, "max_length": 34 + 512, "drop_tokens": 34},
+        _variants("QwenImage", "Img2Img", "Inpaint"),
+    ),
+    "flux2-klein": NamedRecipe(
+        {
+            "template": "chat",
+            "template_arguments": {"enable_thinking": False},
+            "max_length": 512,
+            "padding": "masked",
+            "layer": [9, 18, 27],
+        },
+        _variants("Flux2Klein", "KV"),
+    ),
+    "flux-t5": NamedRecipe(
+        _UNMASKED_T5 | {"max_length": 512, "subfolder": "text_encoder_2"}, _FLUX
+    ),
+    # The pipeline pads, but CLIP is causal and pools at the end of the text: no pad reaches that.
+    "flux-clip": NamedRecipe({"template": "none", "output": "pooled"}, _FLUX),
+    "sd3-t5": NamedRecipe(
+        _UNMASKED_T5 | {"max_length": 256, "subfolder": "text_encoder_3"},
+        _variants("StableDiffusion3", "Img2Img", "Inpaint"),
+    ),
+    "wan": NamedRecipe(
+        {"template": "none", "max_length": 512, "clean": "wan"},
+        _variants("Wan", "ImageToVideo", "VACE"),
+    ),
 }
 
 
@@ -68,8 +71,9 @@ def recipe_of_pipeline(source: ModelSource, subfolder: str | None) -> dict[str, 
     pipeline = str(source.json("model_index.json").get("_class_name"))
     names = [
         name
-        for name in PIPELINES.get(pipeline, ())
-        if subfolder in (None, RECIPES[name].get("subfolder", "text_encoder"))
+        for name, recipe in RECIPES.items()
+        if pipeline in recipe.pipelines
+        and subfolder in (None, recipe.fields.get("subfolder", "text_encoder"))
     ]
     if len(names) > 1:
         raise InputError(
@@ -86,4 +90,4 @@ def recipe_of_pipeline(source: ModelSource, subfolder: str | None) -> dict[str, 
         )
         return {}
     log.info("%s is a %s: using the recipe %s.", source.name, pipeline, names[0])
-    return RECIPES[names[0]]
+    return RECIPES[names[0]].fields

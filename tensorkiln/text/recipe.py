@@ -57,7 +57,7 @@ def requested(settings: EmbedSettings, source: ModelSource) -> RecipeSettings:
     if settings.recipe is None:
         base = recipe_of_pipeline(source, settings.subfolder)
     elif isinstance(settings.recipe, str):
-        base = RECIPES[settings.recipe]
+        base = RECIPES[settings.recipe].fields
     else:
         base = settings.recipe.model_dump(exclude_none=True)
     flags = settings.model_dump(include=set(RecipeSettings.model_fields), exclude_none=True)

@@ -8,7 +8,7 @@ import yaml
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tensorkiln.checkpoints.demo import save_alone
+from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.core.atomic import remove
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "hrm"

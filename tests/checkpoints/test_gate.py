@@ -1,14 +1,15 @@
 """Each fault is put into the converter itself, and the gate must keep the folder unpublished."""
 
 import math
-from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
 from transformers.cache_utils import DynamicLayer
 
-from tensorkiln.checkpoints import build, hrm
-from tensorkiln.checkpoints.hrm_settings import RunSettings
+from tensorkiln.checkpoints import build
+from tensorkiln.checkpoints.export import Export
+from tensorkiln.checkpoints.hrm import adapter as hrm
+from tensorkiln.checkpoints.hrm.settings import RunSettings
 from tensorkiln.core.fingerprint import digest_file
 from tests.checkpoints.runs import FIXTURE, contents, edit_state, failed, read_json
 
@@ -64,8 +65,7 @@ def test_tensors_swapped_in_the_file_are_caught(convert, monkeypatch):
 
 
 def test_a_key_that_no_rule_explains_is_caught(convert, monkeypatch):
-    right = hrm.adapt
-    monkeypatch.setattr(hrm, "adapt", lambda *given: replace(right(*given), dropped={}))
+    monkeypatch.setattr(hrm, "Export", lambda **fields: Export(**fields | {"dropped": {}}))
     assert "model.lm_head.weight" in failed(convert(status=1))["tensors"]["offenders"]
 
 

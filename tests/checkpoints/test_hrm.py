@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tensorkiln.checkpoints.demo import make_run
-from tensorkiln.checkpoints.hrm import backpropagated_l_cycles
+from tensorkiln.checkpoints.hrm.adapter import backpropagated_l_cycles
+from tensorkiln.checkpoints.hrm.demo import make_run
 from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tensorkiln.checkpoints.demo import save_alone
+from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.core.atomic import remove
 from tests.checkpoints.runs import (
     FIXTURE,

@@ -53,4 +53,4 @@ with progress("Encoding [x]", 10, "prompts") as advance:
     shown = os.read(ours, 65_536).decode()
     os.close(ours)
     os.close(theirs)
-    assert all(part in shown for part in ("Encoding [x]", "4/10 prompts", "/s", "left"))
+    assert all(part in shown for part in ("Encoding [x]", "4 of 10 prompts", "/s", "left"))

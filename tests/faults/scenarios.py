@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tensorkiln import Cache, KilnError, ProbeDataset
-from tensorkiln.checkpoints.demo import make_run
+from tensorkiln.checkpoints.hrm.demo import make_run
 from tensorkiln.cli.main import main
 from tensorkiln.probes import build as probe_build
 from tensorkiln.probes.demo import write_demo_snapshots

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tensorkiln.checkpoints import build
-from tensorkiln.checkpoints.demo import save_alone
+from tensorkiln.checkpoints.hrm.demo import save_alone
 from tests.checkpoints.runs import FIXTURE, LAST, contents, edit_state, read_json
 
 ENTRY = {"ckpt_path": "run", "out_dir": "out", "tokenizer_path": "run/tokenizer", "verify": "load"}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tensorkiln.probes import build, readers
+from tensorkiln.probes import build, layouts
 from tests.probes.conftest import (
     CAUSAL,
     HY,
@@ -114,7 +114,7 @@ def test_the_same_values_give_the_same_dataset(probe, change):
 
 
 def test_large_snapshots_are_mapped_and_give_the_same_dataset(probe, monkeypatch):
-    monkeypatch.setattr(readers, "_MAP_ABOVE_BYTES", 0)
+    monkeypatch.setattr(layouts, "_MAP_ABOVE_BYTES", 0)
     SAME["old format"]()
     probe()
     assert_expected_dataset()

@@ -38,7 +38,7 @@ class Toy:
         self.encoded = []
         self.before_encoding = lambda: None
         self.record, self.loaded_at, self.refuse_early = {}, time.time(), True
-        self.pipeline = Pipeline("toy", "rows", lambda _: None, self._survey, self._load)
+        self.pipeline = Pipeline("toy", "rows", lambda _: {}, self._survey, self._load)
 
     def settings(self, rows=None, **changes):
         usual = {"model": "one", "shard_size": 2, "prune": True}

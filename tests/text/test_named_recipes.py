@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from tensorkiln import Cache
 from tensorkiln.core.fingerprint import digest_file
 from tensorkiln.store.update import update
-from tensorkiln.text.named_recipes import PIPELINES, RECIPES
+from tensorkiln.text.named_recipes import RECIPES
 from tensorkiln.text.pipeline import PROMPTS as PIPELINE
 from tensorkiln.text.settings import EmbedSettings
 from tests.text.pipelines import encode_prompt, make_pipeline
@@ -112,7 +112,7 @@ def test_an_unknown_pipeline_gets_a_warning(embed, saved, tmp_path):
     assert "no recipe" not in embed(PROMPTS, "--dry-run", "--recipe", "z-image", model=folder).err
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", sorted({n for one in RECIPES.values() for n in one.pipelines}))
 def test_the_known_pipelines_exist(name):
     assert name in dir(diffusers)
 

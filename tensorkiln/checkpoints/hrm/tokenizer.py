@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.checkpoints.export import json_file
-from tensorkiln.checkpoints.hrm_settings import METADATA, RunSettings
+from tensorkiln.checkpoints.hrm.settings import METADATA, RunSettings
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.checkpoints.tokenizer import (

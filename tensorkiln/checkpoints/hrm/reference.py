@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from tensorkiln.checkpoints.hrm_settings import RunSettings
+from tensorkiln.checkpoints.hrm.settings import RunSettings
 
 
 def forward(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from tensorkiln.checkpoints.dcp import Shape, StoredTensor
 from tensorkiln.checkpoints.export import Export, by_plain_name, json_file
-from tensorkiln.checkpoints.hrm_settings import CONFIG, RunSettings, read_run_settings
-from tensorkiln.checkpoints.hrm_tokenizer import export_tokenizer
+from tensorkiln.checkpoints.hrm.settings import CONFIG, RunSettings, read_run_settings
+from tensorkiln.checkpoints.hrm.tokenizer import export_tokenizer
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.core.errors import InputError
@@ -112,7 +112,7 @@ def adapt(
     files, token_ids, prompt = export_tokenizer(folder.parent, run, settings, sources)
 
     def reference(ids: "Tensor", prefixes: list[int]) -> "Tensor":
-        from tensorkiln.checkpoints.hrm_reference import forward
+        from tensorkiln.checkpoints.hrm.reference import forward
         from tensorkiln.checkpoints.tensors import read_tensor
 
         rounded = {name: read_tensor(stored, dtype).float() for name, stored in weights.items()}

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.nn.functional import cross_entropy
 
-from tensorkiln.checkpoints.hrm import BUFFER, parameter_shapes
-from tensorkiln.checkpoints.hrm_reference import forward
-from tensorkiln.checkpoints.hrm_settings import CONFIG, METADATA, read_run_settings
+from tensorkiln.checkpoints.hrm.adapter import BUFFER, parameter_shapes
+from tensorkiln.checkpoints.hrm.reference import forward
+from tensorkiln.checkpoints.hrm.settings import CONFIG, METADATA, read_run_settings
 from tensorkiln.checkpoints.sources import Sources
 
 _SPECIAL = ["<pad>", "<question>", "</question>", "</answer>", "<direct>"]

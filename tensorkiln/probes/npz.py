@@ -1,91 +1,20 @@
-"""One reader for each recorder's file format."""
+"""The `.npz` snapshots of HY-WorldPlay, read in one pass."""
 
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.probes.settings import Layout
-from tensorkiln.probes.unpickle import load_plain
-
-# Mapping keeps unwanted layers out of memory, but kills the process if the recorder rewrites the
-# file meanwhile. So only files that are too large to read whole are mapped.
-_MAP_ABOVE_BYTES = 200_000_000
+from tensorkiln.probes.snapshot import Place, Snapshot
 
 
-class Place(NamedTuple):
-    layer: int
-    chunk: int
-    step: int
-
-    def __str__(self) -> str:
-        return f"layer {self.layer}, chunk {self.chunk}, step {self.step}"
-
-
-@dataclass
-class Snapshot:
-    """What a file holds, unchecked. None stands for what its recorder does not save."""
-
-    records: dict[Place, Any]
-    prompt_id: int | None = None
-    prompt: str | None = None
-    seed: int = 0
-    timesteps: NDArray[np.float32] | None = None
-    coords: NDArray[np.int64] | None = None
-
-
-def _read_self_forcing(path: Path, wanted: Sequence[Place]) -> Snapshot:
-    saved = _load(path)
-    layers = _field(saved, "records", Mapping)
-    records = {}
-    for place in wanted:
-        layer = layers.get(f"block_{place.layer}_hidden")
-        if isinstance(layer, Mapping) and (key := f"{place.chunk}:{place.step}") in layer:
-            records[place] = layer[key]
-    return _described(records, saved, id_key="run_index")
-
-
-def _read_causal_forcing(path: Path, wanted: Sequence[Place]) -> Snapshot:
-    saved = _load(path)
-    features = _field(saved, "features", Mapping)
-    keys = {place: f"{place.layer}:{place.chunk}:{place.step}" for place in wanted}
-    records = {place: features[key] for place, key in keys.items() if key in features}
-    return _described(records, saved, id_key="prompt_id")
-
-
-def _load(path: Path) -> Any:
-    return load_plain(path, mmap=path.stat().st_size > _MAP_ABOVE_BYTES)
-
-
-def _field(saved: Any, key: str, kind: type) -> Any:
-    if not isinstance(saved, Mapping) or key not in saved:
-        raise InputError(f"has no {key!r}. Check that the root belongs to this family")
-    value = saved[key]
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if not isinstance(value, kind):
-        raise InputError(f"has a {type(value).__name__} as its {key!r}. Record it again")
-    return value
-
-
-def _described(records: dict[Place, Any], saved: Any, id_key: str) -> Snapshot:
-    return Snapshot(
-        records,
-        prompt_id=int(_field(saved, id_key, Integral)),
-        prompt=_field(saved, "prompt", str),
-        seed=int(_field(saved, "seed", Integral)),
-    )
-
-
-def _read_hy_worldplay(path: Path, wanted: Sequence[Place]) -> Snapshot:
+def read_npz(path: Path, wanted: Sequence[Place]) -> Snapshot:
     try:
         with zipfile.ZipFile(path) as archive:
             return _read_arrays(archive, wanted)
@@ -144,10 +73,3 @@ def _read_rows(file: IO[bytes], kept: list[int], total: int) -> NDArray[Any]:
         if row in slots:
             rows[slots[row]] = np.frombuffer(data, dtype).reshape(shape[1:])
     return rows
-
-
-READERS: dict[Layout, Callable[[Path, Sequence[Place]], Snapshot]] = {
-    "self_forcing": _read_self_forcing,
-    "causal_forcing": _read_causal_forcing,
-    "hy_worldplay": _read_hy_worldplay,
-}

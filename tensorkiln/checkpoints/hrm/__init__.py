@@ -1,0 +1,1 @@
+"""The HRM-Text family of checkpoints."""
