@@ -19,7 +19,6 @@ from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.core.settings import Settings
 from tensorkiln.embedders import EMBEDDERS
 from tensorkiln.probes.settings import ProbeSettings
-from tensorkiln.store.settings import CacheSettings
 from tensorkiln.text.named_recipes import RECIPES
 from tensorkiln.text.recipe_settings import RecipeSettings
 
@@ -123,16 +122,17 @@ class ProjectSettings(Settings):
         return {name: expanded(entry) for name, entry in entries.items()}
 
 
-def _cache_section(settings: type[CacheSettings]) -> Any:
-    entry = create_model(settings.__name__, __base__=(Mirroring, settings))
-    return dict[Name, entry], {}
+def _with_caches(sections: type[ProjectSettings]) -> type[ProjectSettings]:
+    fields: dict[str, Any] = {}
+    # These classes have no source for pydantic to find docstrings in.
+    made: dict[str, Any] = {"__cls_kwargs__": {"use_attribute_docstrings": False}}
+    for embedder in EMBEDDERS:
+        entry: Any = create_model("Entry", __base__=(Mirroring, embedder.settings), **made)
+        fields[embedder.section] = (dict[Name, entry], {})
+    return create_model("ProjectFile", __base__=sections, **made, **fields)
 
 
-ProjectFile = create_model(
-    "ProjectFile",
-    __base__=ProjectSettings,
-    **{embedder.section: _cache_section(embedder.settings) for embedder in EMBEDDERS},
-)
+ProjectFile = _with_caches(ProjectSettings)
 
 # Each section of pipelines, and the key that names an entry's output folder.
 SECTIONS = {
