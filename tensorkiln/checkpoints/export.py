@@ -1,7 +1,7 @@
 """What a model family's adapter returns, and what the adapters share."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -31,6 +31,8 @@ class Export:
     """What the user must be told."""
     tied: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
     """Pairs that must be equal, because only one of the two is written."""
+    uncast: Collection[str] = ()
+    """The tensors that keep the dtype they were saved in."""
     reference: Reference | None = None
     prompt: list[int] | None = None
     """Ids to generate from, where the family has a prompt format."""

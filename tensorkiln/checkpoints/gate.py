@@ -37,12 +37,14 @@ def check(plan: Plan, folder: Path) -> tuple[list[Check], Report | None]:
 
     require(_check_tensors(plan, folder))
     log.info("Loading the result in transformers.")
-    runs_model = plan.settings.verify == "full"
-    loaded, model, tokenizer = _load(plan, folder, "float32" if runs_model else plan.export.dtype)
+    loaded, model, tokenizer = _load(plan, folder, plan.export.dtype)
     require(loaded)
-    if not runs_model:
+    if plan.settings.verify == "load":
         skipped = [_not_run(name, "skipped by --verify load") for name in ("logits", "kv_cache")]
         return checks + skipped, None
+    if plan.export.dtype != "float32":
+        del model
+        _, model, _ = _load(plan, folder, "float32")
     require(_check_logits(plan, model))
     parity, report = _check_parity(plan, model, tokenizer)
     require(parity)
@@ -99,8 +101,7 @@ def _load(plan: Plan, folder: Path, dtype: str) -> tuple[Check, Any, Any]:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, **local)
         architecture = (config.architectures or ["AutoModelForCausalLM"])[0]
-        # FSDP2 renames the class of the model that it wraps, and a saved config keeps that name.
-        model, loading = getattr(transformers, architecture.removeprefix("FSDP")).from_pretrained(
+        model, loading = getattr(transformers, architecture).from_pretrained(
             folder,
             dtype=getattr(torch, dtype),
             output_loading_info=True,
@@ -117,7 +118,26 @@ def _load(plan: Plan, folder: Path, dtype: str) -> tuple[Check, Any, Any]:
         **{key: "has the wrong shape" for key, *_ in sorted(loading["mismatched_keys"])},
     }
     fine = f"as {type(model).__name__}, with nothing missing, unexpected or re-initialised"
+    if rounded := _rounded_needlessly(plan, model):
+        fine += (
+            f"; it keeps {some(rounded)} in float32, which the release has rounded to "
+            f"{plan.export.dtype}. --dtype float32 keeps them exact"
+        )
+        log.warning("The result loads %s.", fine)
     return _counted("loads", problems, fine), model, tokenizer
+
+
+def _rounded_needlessly(plan: Plan, model: Any) -> list[str]:
+    """Those that transformers holds in float32 though the model is loaded in the export's dtype."""
+    if model.config.dtype == torch.float32:
+        return []
+    return [
+        name
+        for name, tensor in model.state_dict().items()
+        if (stored := plan.export.tensors.get(name))
+        and tensor.dtype == torch.float32
+        and stored.dtype == "float32" != plan.dtype_of(name)
+    ]
 
 
 def _check_logits(plan: Plan, model: Any) -> Check:

@@ -10,6 +10,7 @@ from tensorkiln.checkpoints.export import Export, by_plain_name, json_file, with
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import Sources
 from tensorkiln.checkpoints.tokenizer import (
+    PROCESSOR_FILES,
     TOKENIZER,
     VOCABULARY_FILES,
     parse_tokenizer,
@@ -23,6 +24,10 @@ _OPTIMIZER = re.compile(r"(^|\.)optim(izers?)?(_state(_dict)?)?\.")
 _OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(?P<parameter>.+)\.(?P<kind>\w+)$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.weight$")
 _HEAD = "lm_head.weight"
+# transformers keeps these in float32 in any model: rounded, a router would choose other experts.
+_KEPT_IN_FLOAT32 = re.compile(
+    r"\.(gate\.weight|e_score_correction_bias|expert_bias|dt_bias|A_log|sinks)$"
+)
 
 
 def adapt(
@@ -71,9 +76,16 @@ def adapt(
     config.pop("torch_dtype", None)
     config.pop("_name_or_path", None)
 
+    if classes := config.get("architectures"):  # FSDP2 renames the class of what it wraps
+        config["architectures"] = [name.removeprefix("FSDP") for name in classes]
     files = _tokenizer(path.parent, config, settings, sources)
     if not files:
         notes.append(f"There is no tokenizer beside {path.name}; --tokenizer-path adds one.")
+    if (path.parent / "additional_chat_templates").is_dir():
+        notes.append("The folder additional_chat_templates is not part of the release.")
+    for name in PROCESSOR_FILES:
+        if (path.parent / name).is_file():
+            files[name] = sources.read(path.parent / name)
     files["config.json"] = json_file(config | {"dtype": dtype})
     files["generation_config.json"] = json_file(_generation_config(path.parent, config, sources))
     return Export(
@@ -84,6 +96,7 @@ def adapt(
         dtype=dtype,
         notes=notes,
         tied=tied,
+        uncast=set(filter(_KEPT_IN_FLOAT32.search, weights)),
     )
 
 
@@ -141,7 +154,8 @@ def _tokenizer(
         return {}
     if TOKENIZER in files:
         text_config = config.get("text_config") or config
-        parse_tokenizer(path, files[TOKENIZER], text_config.get("vocab_size"))
+        # Gemma 3 has an added token past its vocabulary, which no text gives.
+        parse_tokenizer(path, files[TOKENIZER], text_config.get("vocab_size"), added=False)
     return files
 
 

@@ -28,7 +28,8 @@ class Plan:
 
     def dtype_of(self, name: str) -> str:
         stored = self.export.tensors[name].dtype
-        return self.export.dtype if stored in FLOATS else stored
+        cast = stored in FLOATS and name not in self.export.uncast
+        return self.export.dtype if cast else stored
 
     @cached_property
     def sizes(self) -> dict[str, int]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorkiln.checkpoints.dcp import METADATA
 from tensorkiln.checkpoints.families import family_of
 from tensorkiln.checkpoints.settings import ConvertSettings, ExportSettings
-from tensorkiln.checkpoints.tokenizer import TOKENIZER_FILES
+from tensorkiln.checkpoints.tokenizer import PROCESSOR_FILES, TOKENIZER_FILES
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
 from tensorkiln.core.wording import some
@@ -51,7 +51,7 @@ def list_checkpoints(settings: ExportSettings) -> list[Checkpoint]:
 
 def named_files(settings: ExportSettings) -> list[Path]:
     """The configs and tokenizer files that the settings point to, as far as they are there."""
-    names = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+    names = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
     places = [path for path in (settings.hf_config, settings.tokenizer_path) if path]
     beside = [(path if path.is_dir() else path.parent) / name for path in places for name in names]
     return [path for path in (*places, *beside) if path.is_file()]
@@ -75,6 +75,11 @@ def choose_checkpoint(settings: ConvertSettings) -> Checkpoint:
         numbers = some([one.number for one in reversed(found)], most=10)
         raise InputError(f"{run} has no checkpoint {wanted}. Choose --ckpt-epoch from {numbers}.")
     saved = [one for one in candidates if one.is_saved]
+    if not saved and any(candidates[-1].folder.glob("__*.metadata")):
+        raise InputError(
+            f"{candidates[-1].folder} was saved with use_collectives=False, so no file describes "
+            "all ranks' pieces. Save it with collectives."
+        )
     if not saved:
         raise InputError(
             f"{candidates[-1].folder} has no {METADATA}: it is still being saved, or a copy left "

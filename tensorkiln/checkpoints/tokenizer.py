@@ -12,9 +12,21 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-VOCABULARY_FILES = (TOKENIZER, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+VOCABULARY_FILES = (
+    TOKENIZER,
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+)
 _SIDE_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, "added_tokens.json", "merges.txt")
 TOKENIZER_FILES = (*VOCABULARY_FILES, *_SIDE_FILES)
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "chat_template.json",
+)
 
 
 def read_tokenizer_files(path: Path, sources: Sources) -> dict[str, bytes]:
@@ -26,14 +38,17 @@ def read_tokenizer_files(path: Path, sources: Sources) -> dict[str, bytes]:
     return {name: sources.read(folder / name) for name in present}
 
 
-def parse_tokenizer(path: Path, content: bytes, vocabulary_size: int | None) -> Any:
+def parse_tokenizer(
+    path: Path, content: bytes, vocabulary_size: int | None, *, added: bool = True
+) -> Any:
+    """With `added`, the added tokens too must be within the vocabulary."""
     try:
         tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:  # the library raises plain `Exception`
         raise InputError(
             f"{path} is not a usable tokenizer: {error}. Give --tokenizer-path another."
         ) from error
-    highest = max(tokenizer.get_vocab().values(), default=0)
+    highest = max(tokenizer.get_vocab(with_added_tokens=added).values(), default=0)
     if vocabulary_size is not None and highest >= vocabulary_size:
         raise InputError(
             f"{path}: the tokenizer has ids up to {highest:,}, past the model's vocabulary of "

@@ -22,6 +22,8 @@ def choose_device(name: str) -> torch.device:
             "Lower their number."
         )
     torch.cuda.set_device(local_rank())
+    # torch prefers cuDNN's attention from Hopper on, which compiles a plan for each new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", local_rank())
 
 

@@ -98,13 +98,11 @@ def find_model(
         return ModelSource(name, revision, revision)
     from huggingface_hub import HfApi
 
-    try:
-        with _explained(name):
-            return ModelSource(name, revision, HfApi().model_info(name, revision=revision).sha)
-    except KilnError:
-        if snapshot := _cached_snapshot(name, revision):
-            return ModelSource(name, revision, snapshot.name)
-        raise
+    # This also notes the commit in the hub's cache, and finds it there when offline.
+    with _explained(name):
+        return ModelSource(
+            name, revision, HfApi().resolve_revision(name, revision=revision).resolved
+        )
 
 
 def model_stamps(name: str) -> Stamps:
@@ -119,12 +117,13 @@ def _local_files(folder: Path) -> list[str]:
     return sorted(path.as_posix() for path in visible if (folder / path).is_file())
 
 
-def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+def _cached_snapshot(name: str, commit: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for file in ("model_index.json", "config.json"):
-        if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
-            return Path(path).parent
+    encoders = (f"text_encoder{number}/config.json" for number in ("", "_2", "_3"))
+    for file in ("model_index.json", "config.json", *encoders):
+        if isinstance(path := try_to_load_from_cache(name, file, revision=commit), str):
+            return Path(path).parents[file.count("/")]
     return None
 
 
@@ -137,12 +136,14 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        reason = first_line(error)
-        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        code = refusal.response.status_code if isinstance(refusal, HfHubHTTPError) else None
+        if code in (401, 403, 404):
             raise InputError(
-                f"The model {name} is not a folder here, and the hub does not give it ({reason}). "
+                f"The model {name} is no folder here, and the hub does not give it (HTTP {code}). "
                 "Check the name and revision; for a gated or private model, run `hf auth login`."
             ) from error
+        reason = first_line(error)
         raise KilnError(
             f"Could not get {name} from the hub ({reason}). Check the network, or give a folder."
         ) from error

@@ -11,14 +11,14 @@ from torch import Tensor
 from tensorkiln.compute import devices
 from tensorkiln.compute.agreement import limit_for
 from tensorkiln.core.checks import Check
-from tensorkiln.core.errors import KilnError
 from tensorkiln.core.progress import Advance, log
 from tensorkiln.core.records import Json
 from tensorkiln.store.rows import Row
+from tensorkiln.text import model_files
 from tensorkiln.text.architectures import fastest_path
 from tensorkiln.text.budget import default_budget, has_linear_attention, uses_fla
 from tensorkiln.text.passes import Passes
-from tensorkiln.text.reference import Reference
+from tensorkiln.text.reference import Reference, prompt_too_large
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.trial import choose_path
 
@@ -32,7 +32,7 @@ class TextEncoder:
         source, files, config = reference.source, reference.files, reference.config
         self.loaded_at = time.time()
 
-        text_config = config.get_text_config()
+        text_config = model_files.text_config(config)
         on_gpu = self._device.type == "cuda"
         if on_gpu and has_linear_attention(text_config) and not uses_fla(self._device):
             log.warning(
@@ -94,9 +94,6 @@ class TextEncoder:
 
     def _halve_budget(self, longest: int) -> None:
         if self._budget == 1:
-            raise KilnError(
-                f"Out of memory on a single prompt (the longest has {longest:,} tokens). "
-                "Lower --max-length, or use a device with more memory."
-            )
+            raise prompt_too_large(longest)
         self._budget //= 2
         log.warning("Out of memory. Going on with a budget of %s tokens.", f"{self._budget:,}")

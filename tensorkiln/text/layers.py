@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from tensorkiln.compute.lanes import stop_if_abandoned
 from tensorkiln.text.model import pick_states
+from tensorkiln.text.model_files import text_config
 from tensorkiln.text.recipe import Recipe
 
 
@@ -23,7 +24,7 @@ class EarlyExit:
     def __init__(self, model: PreTrainedModel, recipe: Recipe) -> None:
         self._model, self._recipe = model, recipe
         self._lane = threading.local()
-        count = model.config.get_text_config().num_hidden_layers
+        count = text_config(model.config).num_hidden_layers
         stacks = (one for one in model.modules() if isinstance(one, nn.ModuleList))
         stack = next((one for one in stacks if len(one) == count), nn.ModuleList())
         # `hidden_states[n]` is the input of layer n. The last of them is the input of none.

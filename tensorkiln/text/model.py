@@ -1,5 +1,6 @@
 """Loading a text encoder, and its plain forward pass: the reference for every faster way."""
 
+import copy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,10 @@ from tensorkiln.text.model_files import loading
 from tensorkiln.text.recipe import Recipe
 
 # Parts that no text's hidden states pass through.
-_UNUSED = ("visual.", "vision_tower.", "multi_modal_projector.")
+_UNUSED = (
+    *("visual.", "vision_tower.", "vision_model.", "multi_modal_projector."),
+    *("visual_projection.", "text_projection.", "logit_scale", "logit_bias"),
+)
 
 
 def load_model(
@@ -29,6 +33,10 @@ def load_model(
     # For T5 and its kin, this class leaves the decoder out.
     encoder_only = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
     loader: Any = AutoModelForTextEncoding if encoder_only else AutoModel
+    if encoder_only:  # T5Gemma's encoder refuses a config that still speaks of a decoder
+        config = copy.deepcopy(config)
+        config.is_encoder_decoder = False
+    unused = _UNUSED if recipe.output == "pooled" else (*_UNUSED, "pooler.")
     # With accelerate, each weight goes from its file to the GPU; without, all stop at the CPU.
     direct = device.type == "cuda" and find_spec("accelerate")
     with loading(f"the model in {folder}"):
@@ -43,14 +51,15 @@ def load_model(
                 trust_remote_code=False,
             )
             if model.config.is_encoder_decoder:
-                model = model.get_encoder()
+                model, unused = model.get_encoder(), (*unused, "decoder.")
+            elif hasattr(model, "text_model") and hasattr(model, "logit_scale"):  # CLIP, SigLIP
+                model = model.text_model
             loaded: PreTrainedModel = model.to(device).eval().requires_grad_(False)
         except torch.OutOfMemoryError as error:
             raise KilnError(
                 f"The weights in {folder} do not fit on {device}. Free its memory, or use a "
                 "larger device."
             ) from error
-    unused = _UNUSED if recipe.output == "pooled" else (*_UNUSED, "pooler.")
     unset = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if random := sorted(key for key in unset if not key.startswith(unused)):
         raise InputError(

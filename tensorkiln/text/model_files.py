@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ class ModelFiles:
     weight_index: str | None
 
 
-def find_files(source: ModelSource, subfolder: str | None = None) -> ModelFiles:
+def find_model_files(source: ModelSource, subfolder: str | None = None) -> ModelFiles:
     encoder = f"{subfolder or 'text_encoder'}/"
     if f"{encoder}config.json" in source.files:
         tokenizer = encoder.replace("text_encoder", "tokenizer")
@@ -51,6 +52,12 @@ def find_files(source: ModelSource, subfolder: str | None = None) -> ModelFiles:
     if not _matching(source, tokenizer, _VOCABULARIES):
         raise InputError(
             f"{source.name} has no tokenizer ({tokenizer}tokenizer.json). Save one there."
+        )
+    if f"{encoder}adapter_config.json" in source.files:
+        # transformers applies it or not, by whether peft happens to be installed.
+        raise InputError(
+            f"{source.name} has an adapter ({encoder}adapter_config.json). Merge it into the "
+            "weights with peft's merge_and_unload, and give the folder that you save that in."
         )
     found = _matching(source, tokenizer, _TOKENIZER_FILES), f"{encoder}config.json"
     for name in _WEIGHTS:
@@ -79,9 +86,20 @@ def open_tokenizer(source: ModelSource, files: ModelFiles) -> PreTrainedTokenize
     from transformers import AutoTokenizer
 
     folder = _fetched(source, files.tokenizer)
+    names = {Path(file).name for file in files.tokenizer}
+    if names.isdisjoint(_VOCABULARIES) and not find_spec("sentencepiece"):
+        raise InputError(
+            f"The tokenizer in {folder} is a SentencePiece model, with no tokenizer.json. "
+            "Install its reader: pip install sentencepiece protobuf."
+        )
+    config = None
+    if source.commit and "/" not in files.config:
+        # transformers corrects some tokenizers by their hub name, which a folder does not have.
+        config = open_config(source, files)
+        config.name_or_path = source.name
     with loading(f"the tokenizer in {folder}"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False
+            folder, config=config, trust_remote_code=False
         )
     return tokenizer
 
@@ -93,6 +111,14 @@ def open_config(source: ModelSource, files: ModelFiles) -> PreTrainedConfig:
     with loading(str(path)):
         config: PreTrainedConfig = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     return config
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """That of the part which reads the text."""
+    from transformers import PreTrainedConfig
+
+    encoder = getattr(config, "encoder", None)
+    return encoder if isinstance(encoder, PreTrainedConfig) else config.get_text_config()
 
 
 def weights_folder(source: ModelSource, files: ModelFiles) -> Path:

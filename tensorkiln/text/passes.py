@@ -19,6 +19,7 @@ from tensorkiln.text.batching import Batch, for_lanes, padded_batches, shared_pr
 from tensorkiln.text.budget import has_linear_attention, prefix_cost, uses_fla
 from tensorkiln.text.layers import EarlyExit
 from tensorkiln.text.model import pick_states, plain_pass, token_inputs
+from tensorkiln.text.model_files import text_config
 from tensorkiln.text.recipe import Recipe
 from tensorkiln.text.tree_attention import allow_trees, tree_inputs
 
@@ -37,7 +38,7 @@ class Passes:
     def __init__(self, model: PreTrainedModel, recipe: Recipe, *, causal: bool) -> None:
         self._whole, self._recipe, self._causal = model, recipe, causal
         self._text_model = getattr(model, "language_model", model)
-        self._config, self._device = model.config.get_text_config(), model.device
+        self._config, self._device = text_config(model.config), model.device
         self._store_dtype = getattr(torch, recipe.store_dtype)
         parameters = inspect.signature(self._text_model.forward).parameters
         self._cache_argument = "cache" if "cache" in parameters else "past_key_values"

@@ -37,7 +37,7 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
     source = find_model(settings.model, settings.revision, memory.job.get("model"))
     stamps = digest_json(model_stamps(source.name))
     wanted = requested(settings, source)
-    files = model_files.find_files(source, wanted.subfolder)
+    files = model_files.find_model_files(source, wanted.subfolder)
     model = model_files.fingerprint(source, files, memory.digests)
 
     # Settling a recipe imports transformers, which an edit that needs no tokenising can spare.
@@ -45,7 +45,7 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
     if memory.job.get("asked") == asked:
         recipe, width = Recipe(**memory.job["recipe"]), memory.job["width"]
     else:
-        config = model_files.open_config(source, files).get_text_config()
+        config = model_files.text_config(model_files.open_config(source, files))
         recipe = resolve(wanted, settings, model_files.open_tokenizer(source, files), config)
         width = recipe.width(config)
     if settings.backend == "sglang":
@@ -113,6 +113,12 @@ def _measure(tokenizer: Tokenizer, recipe: Recipe, rows: pa.Table) -> list[tuple
         )
     if truncated:
         log.warning("%s are truncated: %s.", too_long, some(truncated, 20))
+    if tokenizer.doubles_bos():
+        log.warning(
+            "Each prompt begins with two BOS tokens: the template's and the tokenizer's. If your "
+            "pipeline tokenises with apply_chat_template, which gives one, use "
+            "--special-tokens none."
+        )
     if controlling:
         log.warning(
             "These prompts contain the tokenizer's control tokens, which the model will not read "

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_LENGTH = 4096
 DEFAULT_TEMPLATE_ARGUMENTS = {"add_generation_prompt": True, "enable_thinking": True}
+_RESERVING_TWO_POSITIONS = {
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
+    *("data2vec-text", "ibert", "longformer", "luke", "mpnet"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Recipe:
     """Only those that differ from the default."""
     system: str | None = None
     clean: str = "none"
+    special_tokens: str = "add"
     padding: str = "none"
     layer: list[int] | None = None
     """Indices into `hidden_states`, never negative. None for `last_hidden_state`."""
@@ -77,7 +82,7 @@ def resolve(
     settled: dict[str, Any] = {
         "template": _template(asked, settings.model, tokenizer),
         "template_arguments": dict(sorted(arguments)) or None,
-        "max_length": _max_length(asked, settings.model, tokenizer, config),
+        "max_length": _max_length(asked, settings.model, config),
         "truncate": asked.truncate or "tail",
         "store_dtype": settings.store_dtype,
         "layer": _layers(asked, settings.model, config.num_hidden_layers + 1),
@@ -111,15 +116,13 @@ def _template(asked: RecipeSettings, model: str, tokenizer: PreTrainedTokenizerB
     return template
 
 
-def _max_length(
-    asked: RecipeSettings, model: str, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
-) -> int:
+def _max_length(asked: RecipeSettings, model: str, config: PreTrainedConfig) -> int:
+    """A table of learned positions ends."""
     wanted = asked.max_length or DEFAULT_MAX_LENGTH
-    positions = getattr(config, "max_position_embeddings", None)
-    if not positions or getattr(config, "rope_parameters", None):
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if positions <= 0 or getattr(config, "rope_parameters", None):
         return wanted
-    # A table of learned positions ends, and RoBERTa's tokenizer knows that two are reserved.
-    most = int(min(positions, max(tokenizer.model_max_length, positions - 2)))
+    most: int = positions - 2 * (config.model_type in _RESERVING_TWO_POSITIONS)
     if asked.max_length and wanted > most:
         raise InputError(f"{model} has {most} positions. Lower --max-length to that.")
     return min(wanted, most)

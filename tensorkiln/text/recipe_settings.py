@@ -21,6 +21,8 @@ class RecipeSettings(Settings):
     """A system message before each prompt."""
     clean: Literal["none", "wan"] | None = None
     """wan mends broken Unicode and HTML entities, and collapses white space. Default: none."""
+    special_tokens: Literal["add", "none"] | None = None
+    """Whether the tokenizer adds its own, such as BOS, around the template. Default: add."""
     max_length: PositiveInt | None = None
     """The most tokens of a prompt, template included. Default: 4096, if the model can."""
     truncate: Literal["tail", "prompt", "error"] | None = None

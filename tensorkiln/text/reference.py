@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorkiln.compute.agreement import agreement
+from tensorkiln.compute.devices import is_out_of_memory
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import Digests, digest_json
@@ -43,7 +44,12 @@ class Reference:
         return sequences
 
     def plain(self, ids: list[int]) -> Tensor:
-        return plain_pass(self.model, ids, self.recipe)
+        try:
+            return plain_pass(self.model, ids, self.recipe)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise prompt_too_large(len(ids)) from error
 
     def stored_part(self, states: Tensor) -> Tensor:
         if self.recipe.output == "pooled":
@@ -64,3 +70,10 @@ class Reference:
         if model_files.fingerprint(self.source, self.files, Digests()) != self._fingerprint:
             raise KilnError(f"{self.source.name} changed after this run was planned. Run again.")
         self._stamps = stamps
+
+
+def prompt_too_large(tokens: int) -> KilnError:
+    return KilnError(
+        f"Out of memory on a single prompt (the longest has {tokens:,} tokens). "
+        "Lower --max-length, or use a device with more memory."
+    )

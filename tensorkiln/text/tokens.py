@@ -46,6 +46,11 @@ class Tokenizer:
     def has_control_token(self, text: str) -> bool:
         return self._controls.search(text) is not None
 
+    def doubles_bos(self) -> bool:
+        """As with Llama 3, Gemma and Mistral, whose chat templates write their own."""
+        [ids] = self._encode(self._render(["a"]))
+        return ids[:2] == [self._tokenizer.bos_token_id] * 2
+
     def _render(self, texts: Sequence[str]) -> list[str]:
         if self._recipe.template == "none":
             return list(texts)
@@ -69,6 +74,7 @@ class Tokenizer:
         return cast("list[str]", rendered)
 
     def _encode(self, texts: list[str], **options: Any) -> list[list[int]]:
+        options["add_special_tokens"] = self._recipe.special_tokens == "add"
         encoded = self._tokenizer(texts, return_attention_mask=False, verbose=False, **options)
         return cast("list[list[int]]", encoded["input_ids"])
 

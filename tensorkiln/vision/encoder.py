@@ -12,7 +12,7 @@ from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 from transformers.activations import ACT2FN
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionRotaryEmbedding
 
-from tensorkiln.compute.devices import choose_dtype
+from tensorkiln.compute.devices import choose_dtype, to_device
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.hub import ModelSource, find_model
 from tensorkiln.vision.block import Block, Workspace
@@ -100,9 +100,10 @@ class MingImageEncoder(nn.Module):
             grid = torch.as_tensor(grid)
             self._require_agreement(name, patches, f"{kind}_grid_thw", grid)
             counts = grid.prod(dim=1) // self.architecture.spatial_merge_size**2
-            result[f"{kind}_embeds"] = self._embed(patches, grid.tolist())
+            # These copies wait for the GPU, so they come before its work is queued.
             result[f"{kind}_grid_thw"] = grid.to(self.device)
             result[f"{kind}_token_counts"] = counts.to(self.device)
+            result[f"{kind}_embeds"] = self._embed(patches, grid.tolist())
         return result
 
     def close(self) -> None:
@@ -130,7 +131,7 @@ class MingImageEncoder(nn.Module):
         plain = plain or self._split or torch.is_autocast_enabled(self.device.type)
         merged = self.vision(
             patches,
-            torch.tensor(grids, device=self.device),
+            to_device(grids, self.device),
             # On the CPU, or each layer would wait for the GPU to hand these back.
             cu_seqlens=torch.tensor([0, *lengths], device="cpu").cumsum(0),
             workspace=None if plain else Workspace(self.vision.config, lengths, patches),
@@ -189,7 +190,7 @@ def _projector(architecture: Architecture) -> nn.Sequential:
 
 
 def _device(name: str | torch.device, tp_rank: int | None) -> torch.device:
-    """Unlike a command, a library leaves the process's current GPU as it is."""
+    """Unlike `choose_device`, this leaves the process's current GPU as it is."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

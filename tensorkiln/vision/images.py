@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, PngImagePlugin, UnidentifiedImageError
 
 from tensorkiln.vision.preprocessing import (
     MAX_SOURCE_PIXELS,
@@ -27,10 +27,13 @@ _TURN_FOR_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_WHITE_IS_ZERO = 0
 _SIDEWAYS = (5, 6, 7, 8)
 
 # Our own limit applies. A filter inside a `with` block would not be safe in the decoding threads.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Image generators store their whole workflow in a PNG, often past Pillow's 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -66,14 +69,17 @@ def require_whole_gif(path: Path) -> None:
 def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         # Pillow's own conversion clips at 255, which turns nearly everything white.
-        deep = np.asarray(image)
-        grey = ((deep.astype(np.uint32) + 128) // 257).astype(np.uint8)
+        deep, tiff = np.asarray(image), getattr(image, "tag_v2", {})
+        white = 2 ** tiff.get(ExifTags.Base.BitsPerSample, [16])[0] - 1
+        grey = ((deep.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
+        if tiff.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            grey = 255 - grey
         if "transparency" in image.info:
             grey[deep == image.info["transparency"]] = 255
         return Image.fromarray(grey).convert("RGB")
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     return image.convert("RGB")
 
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorkiln.compute.devices import to_device
 from tensorkiln.vision.preprocessing import Grid, Preprocessing
 
 
@@ -37,7 +38,7 @@ def to_patches(frames: NDArray[np.uint8], preprocessing: Preprocessing) -> Tenso
 
 def normalised(patches: Tensor, preprocessing: Preprocessing) -> Tensor:
     statistics = [preprocessing.image_mean, preprocessing.image_std]
-    mean, std = torch.tensor(statistics, device=patches.device)[:, :, None]
+    mean, std = to_device(statistics, patches.device)[:, :, None]
     return torch.unflatten(patches, -1, (3, -1)).float().div_(255).sub_(mean).div_(std).flatten(-2)
 
 

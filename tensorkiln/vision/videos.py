@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 import av
 import numpy as np
@@ -20,6 +21,11 @@ from tensorkiln.vision.preprocessing import UnreadableError, require_within_limi
 # Without this list, a playlist named clip.mp4 would make FFmpeg open other files and URLs.
 _OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "file"}
 _MISSING_SECONDS_ALLOWED = 0.5
+# FFmpeg's own decoders drop a WebM's transparency.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# By their numbers in H.273. Some encoders write the reserved one, and players take it as BT.601.
+_RESERVED_COLOUR_SPACE = 3
+_UNCONVERTIBLE_COLOUR_SPACES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def probe_video(path: Path) -> Clip:
 
 def first_frame(path: Path) -> NDArray[np.uint8]:
     with _opened(path) as (container, stream):
-        for frame in container.decode(stream):
+        for frame in _frames(container, stream):
             return _upright(_rgb(frame), _display_matrix(frame))
     raise UnreadableError("it has no frames")
 
@@ -68,7 +74,7 @@ def _fill(frames: NDArray[np.uint8], path: Path, frame_count: int, stop: Event |
     indices = np.array(frame_indices(frame_count, len(frames)))
     decoded = 0
     with _opened(path) as (container, stream):
-        for frame in container.decode(stream):
+        for frame in _frames(container, stream):
             if stop is not None and stop.is_set():
                 raise InterruptedError
             if frame.is_corrupt:
@@ -104,6 +110,14 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         raise UnreadableError(reason) from error
 
 
+def _frames(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
+    transparent = {name.lower(): value for name, value in stream.metadata.items()}.get("alpha_mode")
+    if transparent != "1" or stream.codec_context.name not in _ALPHA_DECODERS:
+        return container.decode(stream)
+    decoder: Any = av.CodecContext.create(_ALPHA_DECODERS[stream.codec_context.name], "r")
+    return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
+
+
 def _count_frames(container: InputContainer, stream: VideoStream) -> tuple[int, float]:
     """The number of frames and their average rate. Refuses a file that is cut short."""
     count = stored = 0
@@ -136,9 +150,12 @@ def _count_frames(container: InputContainer, stream: VideoStream) -> tuple[int, 
 
 def _rgb(frame: av.VideoFrame) -> NDArray[np.uint8]:
     require_within_limits(frame.height, frame.width)
-    if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
-        return np.array(to_rgb(Image.fromarray(frame.to_ndarray(format="rgba"))))
-    return np.asarray(frame.to_ndarray(format="rgb24"), np.uint8)
+    if name := _UNCONVERTIBLE_COLOUR_SPACES.get(frame.colorspace):
+        raise UnreadableError(f"its colour space is {name}: encode it as BT.709")
+    space = "ITU601" if frame.colorspace == _RESERVED_COLOUR_SPACE else None
+    alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    pixels = frame.to_ndarray(format="rgba" if alpha else "rgb24", src_colorspace=space)
+    return np.array(to_rgb(Image.fromarray(pixels))) if alpha else np.asarray(pixels, np.uint8)
 
 
 def _display_matrix(frame: av.VideoFrame) -> NDArray[np.int32]:

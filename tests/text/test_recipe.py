@@ -142,7 +142,9 @@ def test_a_hub_model_is_pinned_and_equals_its_local_copy(embed, tmp_path, monkey
     from huggingface_hub import HfApi, hf_hub_download
 
     embed({"a": "a fox"}, "--layer", 2, model=SMOL)
-    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: pytest.fail("asked for the commit"))
+    monkeypatch.setattr(
+        HfApi, "resolve_revision", lambda *_, **__: pytest.fail("asked for the commit")
+    )
     assert embed({"b": "a fox"}, "--layer", 2, model=SMOL).json["encoded"] == 0
     folder = hf_hub_download(SMOL, "config.json").removesuffix("config.json")
     assert embed({"c": "a fox"}, "--layer", -29, model=folder).json["encoded"] == 0

@@ -14,7 +14,7 @@ from tensorkiln.text.settings import EmbedSettings
 # These act before or after the forward pass. A field that a recipe gains is refused until listed.
 _SERVED_FIELDS = {
     *("template", "template_arguments", "system", "clean", "max_length", "truncate"),
-    *("drop_tokens", "subfolder", "store_dtype"),
+    *("special_tokens", "drop_tokens", "subfolder", "store_dtype"),
 }
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Room for the one new token, and for the few that the scheduler keeps back.
