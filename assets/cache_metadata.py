@@ -28,7 +28,7 @@ _HISTOGRAM_WIDTH = 40
 
 
 def data_version(plan: Plan) -> dg.DataVersion:
-    """Of the content, so that a touched file leaves everything after the table fresh."""
+    """Of the content, so that a touched file changes nothing."""
     digest = xxhash.xxh3_64(digest_json(plan.identity).encode())
     for id, key in zip(values(plan.rows["id"]), values(plan.rows["key"]), strict=True):
         digest.update(f"{key}{len(id)}:{id}".encode())

@@ -9,6 +9,7 @@ from tensorkiln.assets.cache_steps import CacheSteps
 from tensorkiln.assets.reporting import Events, check_results
 from tensorkiln.assets.tags import REBUILD_TAG
 from tensorkiln.core.checks import Check
+from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.resources import torchrun
 from tensorkiln.store.folder import FORMAT
 
@@ -41,7 +42,8 @@ def cache_assets(steps: CacheSteps, pool: str) -> list[dg.AssetsDefinition]:
         plan = steps.plan(context.instance, rebuild=REBUILD_TAG in context.run.tags)
         yield dg.MaterializeResult(
             metadata=cache_metadata.table(steps.embedder, folder, plan),
-            data_version=cache_metadata.data_version(plan),
+            # Of the recipe alone: a new row must not make the other shards look stale.
+            data_version=dg.DataVersion(digest_json(plan.identity)),
         )
         yield from check_results(context, [Check("same_model_and_recipe", True)])
 

@@ -20,6 +20,8 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json, stamps_of
 from tensorkiln.core.wording import readable_bytes
 
+# The gate holds a whole model in memory, so epochs take turns.
+POOL = "tensorkiln_convert"
 _GATE = {
     "tensors": "Every tensor is accounted for, finite, and equal to its source after the cast.",
     "loads": "transformers loads it with nothing missing, unexpected or re-initialised.",
@@ -83,8 +85,7 @@ def checkpoint_assets(steps: SeriesSteps) -> list[dg.AssetsDefinition]:
         kinds={"huggingface", "safetensors"},
         partitions_def=partitions,
         checks=_GATE,
-        # The gate holds a whole model in memory, so epochs take turns.
-        pool="tensorkiln_convert",
+        pool=POOL,
     )
     def converted(context: dg.AssetExecutionContext) -> Events:
         key = context.partition_key

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
 from typing import Any, cast
 
 import dagster as dg
 
-from tensorkiln.assets.reporting import Events, reported
+from tensorkiln.assets.reporting import Events, check_results
+from tensorkiln.core.checks import CheckError
+from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.progress import forwarding_log
 from tensorkiln.resources import lease
 
 Body = Callable[[dg.AssetExecutionContext], Events]
@@ -40,4 +45,22 @@ class Group:
             required_resource_keys={lease.KEY, *resources},
             **options,
         )
-        return lambda body: cast("dg.AssetsDefinition", define(reported(body)))
+        return lambda body: cast("dg.AssetsDefinition", define(self._reported(body)))
+
+    def _reported(self, body: Body) -> Body:
+        """Our log goes to the run, and our errors fail it by their text."""
+
+        @wraps(body)
+        def run(context: dg.AssetExecutionContext) -> Events:
+            try:
+                with forwarding_log(context.log.log), explained_os_errors():
+                    yield from body(context)
+            except KilnError as error:
+                if isinstance(error, CheckError):
+                    yield from check_results(context, error.checks)
+                if isinstance(error, CheckError | InputError):
+                    folder = Path(getattr(context.resources, lease.KEY).folder)
+                    lease.mark_needs_mending(folder, self.name, context.run.run_id)
+                raise dg.Failure(str(error), allow_retries=False) from None
+
+        return run

@@ -32,7 +32,7 @@ def unmaterialized(
 ) -> set[str]:
     """Those of the keys that Dagster does not show as materialized, whatever the files say."""
     statuses = instance.get_status_by_partition(asset, keys, partitions) or {}
-    return {key for key in keys if getattr(statuses.get(key), "value", None) != "MATERIALIZED"}
+    return {key for key in keys if statuses.get(key) != dg.AssetPartitionStatus.MATERIALIZED}
 
 
 def shown_version(
@@ -43,3 +43,11 @@ def shown_version(
     records = instance.fetch_materializations(wanted, limit=1).records
     shown = records[0].asset_materialization if records else None
     return shown.metadata["version"].value if shown and "version" in shown.metadata else None
+
+
+def last_run_failed(instance: dg.DagsterInstance, asset: dg.AssetKey) -> bool:
+    """Then the asset's checks show as failed, or as never evaluated."""
+    records = instance.get_asset_records([asset])
+    last = records[0].asset_entry.last_run_id if records else None
+    run = instance.get_run_by_id(last) if last else None
+    return run is not None and not run.is_success

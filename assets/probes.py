@@ -9,6 +9,7 @@ from tensorkiln.assets.probe_steps import ProbeSteps, key_of
 from tensorkiln.assets.reporting import Events, check_results
 from tensorkiln.core.checks import Check, require_passed
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.wording import some
 from tensorkiln.probes.checks import (
     DATASET_CHECKS,
@@ -39,7 +40,8 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
     def table(context: dg.AssetExecutionContext) -> Events:
         with steps.writing(context) as plan:
             steps.add_partitions(context.instance, plan)
-            version = probe_metadata.content_version(plan)
+        # Of the settings alone: a new snapshot must not make the other items look stale.
+        version = dg.DataVersion(digest_json([source.settings for source in steps.sources]))
         yield dg.MaterializeResult(
             metadata=probe_metadata.snapshot_table(plan), data_version=version
         )

@@ -1,42 +1,18 @@
-"""Showing the library's logs, checks and errors in a Dagster run."""
+"""Showing the library's checks, tables and pictures in a Dagster run."""
 
 import base64
 import re
-from collections.abc import Callable, Iterator
-from functools import wraps
-from typing import Any, ParamSpec
+from collections.abc import Iterator
+from typing import Any
 
 import dagster as dg
 
-from tensorkiln.assets.tags import FINAL_TAG
-from tensorkiln.core.checks import Check, CheckError
-from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
-from tensorkiln.core.progress import forwarding_log
+from tensorkiln.core.checks import Check
 
 _MAX_TABLE_ROWS = 100
 
 Events = Iterator[Any]
 Metadata = dict[str, Any]
-Arguments = ParamSpec("Arguments")
-
-
-def reported(body: Callable[Arguments, Events]) -> Callable[Arguments, Events]:
-    """For an asset's generator: our log goes to the run, and our errors fail it by their text."""
-
-    @wraps(body)
-    def run(*arguments: Arguments.args, **named: Arguments.kwargs) -> Events:
-        context = dg.AssetExecutionContext.get()
-        try:
-            with forwarding_log(context.log.log), explained_os_errors():
-                yield from body(*arguments, **named)
-        except KilnError as error:
-            if isinstance(error, CheckError):
-                yield from check_results(context, error.checks)
-            if isinstance(error, CheckError | InputError):
-                context.instance.add_run_tags(context.run.run_id, {FINAL_TAG: "true"})
-            raise dg.Failure(str(error), allow_retries=False) from None
-
-    return run
 
 
 def check_results(context: dg.AssetExecutionContext, checks: list[Check]) -> Events:

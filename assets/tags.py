@@ -1,4 +1,4 @@
-"""The tags by which a run says how it was started, and how it ended."""
+"""The tags by which a run says how it was started."""
 
 PIPELINE_TAG = "tensorkiln/pipeline"
 PLANNED_TAG = "tensorkiln/planned"
@@ -7,5 +7,3 @@ REBUILD_TAG = "tensorkiln/rebuild"
 SEEN_TAG = "tensorkiln/sources_seen"
 """The version of the sources that a sensor found quiet."""
 QUIET_TAG = "tensorkiln/quiet_seconds"
-FINAL_TAG = "tensorkiln/needs_mending"
-"""On a run that failed for a reason that running again would not change."""

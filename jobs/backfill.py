@@ -1,5 +1,11 @@
 """Running a workflow's sequence here and now, with no daemon."""
 
+import os
+import signal
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,9 +13,14 @@ import dagster as dg
 
 from tensorkiln.core.progress import log
 from tensorkiln.jobs.workflow import REBUILD, Run, Workflow
+from tensorkiln.project.file import Project
+from tensorkiln.project.home import dagster_home
+from tensorkiln.resources import lease
 
 # The run's log keeps everything; the terminal gets our own lines.
 _SILENT = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+_INTERRUPTIONS = {"DagsterExecutionInterruptedError", "KeyboardInterrupt"}
+_POLL_SECONDS = 2
 
 
 @dataclass
@@ -19,7 +30,19 @@ class Outcome:
     counts: dict[str, Any] = field(default_factory=dict)
 
 
+def open_instance(project: Project) -> dg.DagsterInstance:
+    """Dagster takes an instance's folder only from the environment."""
+    unset = not os.environ.get("DAGSTER_HOME")
+    os.environ["DAGSTER_HOME"] = str(dagster_home(project))
+    try:
+        return dg.DagsterInstance.get()
+    finally:
+        if unset:
+            del os.environ["DAGSTER_HOME"]
+
+
 def backfill(
+    project: Project,
     definitions: dg.Definitions,
     instance: dg.DagsterInstance,
     workflow: Workflow,
@@ -30,13 +53,15 @@ def backfill(
     outcome = Outcome()
 
     def execute(run: Run) -> None:
-        log.info("Running %s", run.job)
-        result = definitions.resolve_job_def(run.job).execute_in_process(
-            _SILENT, instance, raise_on_error=False, tags=run.tags
-        )
-        outcome.runs.append(result.run_id)
-        if not result.success:
-            outcome.errors.append(_failure(result))
+        log.info("Running %s%s", run.job, f" for {run.partition}" if run.partition else "")
+        run_id = str(uuid.uuid4())
+        with _terminable(instance, run_id):
+            result = definitions.resolve_job_def(run.job).execute_in_process(
+                _SILENT, instance, run.partition, raise_on_error=False, run_id=run_id, tags=run.tags
+            )
+        outcome.runs.append(run_id)
+        if not result.dagster_run.is_success:
+            outcome.errors.append(_failure(result.all_events))
 
     execute(workflow.plan(REBUILD if rebuild else {}))
     if outcome.errors:
@@ -45,21 +70,47 @@ def backfill(
     for run in (
         workflow.chosen(instance, *partitions) if partitions else workflow.remaining(instance)
     ):
+        if workflow.pool:
+            lease.wait_for_slot(instance, lease.folder_of(project), workflow.pool)
         execute(run)
     outcome.counts = counts()
     return outcome
 
 
-def _failure(result: dg.ExecuteInProcessResult) -> str:
-    messages = []
-    for event in result.get_step_failure_events():
-        failure = event.step_failure_data
-        if failure.error and failure.error.cls_name == "DagsterExecutionInterruptedError":
-            raise KeyboardInterrupt
-        told = failure.user_failure_data
-        messages.append(
-            told.description if told and told.description else failure.error_display_string
-        )
-    if not messages:  # no step failed: the run was interrupted between two
+@contextmanager
+def _terminable(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+    """Terminate in the UI only marks a run that Dagster did not launch. Take that as Ctrl-C."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            run = instance.get_run_by_id(run_id)
+            if run and run.status == dg.DagsterRunStatus.CANCELING:
+                os.kill(os.getpid(), signal.SIGINT)
+                return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+
+
+def _failure(events: Sequence[dg.DagsterEvent]) -> str:
+    """What failed: steps, or else something around them, such as a resource."""
+    told, others = [], []
+    for event in events:
+        error = getattr(event.event_specific_data, "error", None)
+        while error:
+            if error.cls_name in _INTERRUPTIONS:
+                raise KeyboardInterrupt
+            if not error.cause:
+                others.append(error.message.strip())
+            error = error.cause
+        if failure := getattr(event.event_specific_data, "user_failure_data", None):
+            told.append(failure.description)
+    if not others:  # the run was cancelled between two steps
         raise KeyboardInterrupt
-    return "\n".join(messages)
+    return "\n".join(told or others[:1])

@@ -35,7 +35,7 @@ _MAX_RANGE = 1000
 def cache_workflow(
     embedder: Embedder, name: str, entry: CacheSettings, project: Project
 ) -> Workflow:
-    steps = CacheSteps(name, embedder, entry)
+    steps, pool = CacheSteps(name, embedder, entry), project.settings.compute.pool
     folder, shards, cache = steps.folder, steps.key("shards"), steps.key("cache")
     keys = partial(partition_keys, partitions=steps.partitions)
 
@@ -69,7 +69,7 @@ def cache_workflow(
     return Workflow(
         name=name,
         sources=steps.sources,
-        assets=cache_assets(steps, project.settings.compute.pool),
+        assets=cache_assets(steps, pool),
         jobs=[
             plan_job(name, steps.sources, steps.table_key),
             asset_job(name, "shards", [shards], "Build a range of shards, and publish nothing."),
@@ -82,6 +82,7 @@ def cache_workflow(
         chosen=chosen,
         status=lambda: cache_status(name, steps.pipeline, steps.settings),
         counting=counting,
+        pool=pool,
     )
 
 

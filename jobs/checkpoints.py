@@ -4,7 +4,7 @@ from functools import partial
 
 import dagster as dg
 
-from tensorkiln.assets.checkpoints import SeriesSteps, checkpoint_assets, release_version
+from tensorkiln.assets.checkpoints import POOL, SeriesSteps, checkpoint_assets, release_version
 from tensorkiln.assets.instance import partition_keys, shown_version, unmaterialized
 from tensorkiln.checkpoints.series import Release, plan_series, series_status
 from tensorkiln.checkpoints.settings import SeriesSettings
@@ -18,8 +18,6 @@ from tensorkiln.jobs.workflow import (
     plan_job,
 )
 from tensorkiln.project.file import Project
-
-_PARTITION_TAG = "dagster/partition"
 
 
 def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> Workflow:
@@ -45,13 +43,11 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         ]
         # Those that will fail come last, so that their checks are the ones on show.
         behind.sort(key=lambda release: release.state == "blocked")
-        return [
-            Run(f"{name}_convert", PLANNED | {_PARTITION_TAG: release.key}) for release in behind
-        ]
+        return [Run(f"{name}_convert", PLANNED, release.key) for release in behind]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
         keys = keys_between(name, [release.key for release in planned(instance)], first, last)
-        return [Run(f"{name}_convert", {_PARTITION_TAG: key}) for key in keys]
+        return [Run(f"{name}_convert", partition=key) for key in keys]
 
     def missing() -> int:
         return sum(release.state != "fresh" for release in plan_series(entry).releases)
@@ -68,4 +64,5 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         chosen=chosen,
         status=lambda: series_status(name, entry),
         counting=partial(countdown, "converted", missing),
+        pool=POOL,
     )

@@ -5,7 +5,7 @@ from functools import partial
 
 import dagster as dg
 
-from tensorkiln.assets.instance import shown_version
+from tensorkiln.assets.instance import last_run_failed, shown_version
 from tensorkiln.assets.probe_metadata import manifest_version
 from tensorkiln.assets.probe_steps import ProbeSteps, partition_key
 from tensorkiln.assets.probes import probe_assets
@@ -19,7 +19,6 @@ from tensorkiln.jobs.workflow import (
     plan_job,
     range_tags,
 )
-from tensorkiln.probes.checks import ITEM_CHECKS
 from tensorkiln.probes.plan import plan
 from tensorkiln.probes.publish import is_published
 from tensorkiln.probes.report import report_is_fresh
@@ -44,7 +43,7 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         current = plan(entry, set(map(int, steps.prompt_keys(instance))))
         behind = steps.behind(instance, current)
-        if not behind and _shows_failed_check(instance, items):
+        if not behind and last_run_failed(instance, items):
             behind = current.wanted[:1]  # the bad item has left; any run renews the results
         runs = [
             building(instance, family, prompts)
@@ -82,13 +81,4 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
 
 
 def _shows(instance: dg.DagsterInstance, asset: dg.AssetKey, version: str) -> bool:
-    checked = not _shows_failed_check(instance, asset, ["every_item_good", "widths_agree"])
-    return checked and shown_version(instance, asset) == version
-
-
-def _shows_failed_check(
-    instance: dg.DagsterInstance, asset: dg.AssetKey, names: Collection[str] = ITEM_CHECKS
-) -> bool:
-    keys = [dg.AssetCheckKey(asset, name) for name in names]
-    records = map(instance.get_latest_asset_check_evaluation_record, keys)
-    return any(one and one.evaluation and not one.evaluation.passed for one in records)
+    return shown_version(instance, asset) == version and not last_run_failed(instance, asset)

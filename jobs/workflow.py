@@ -28,6 +28,7 @@ class Run:
 
     job: str
     tags: dict[str, str] = field(default_factory=dict)
+    partition: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Workflow:
     status: Callable[[], Status]
     counting: Callable[[], Counts]
     """Called after planning. What it returns is called after the other runs."""
+    pool: str | None = None
+    """The concurrency pool of the runs after planning."""
     resources: Mapping[str, Any] = field(default_factory=dict)
 
     def plan(self, tags: dict[str, str]) -> Run:

@@ -2,13 +2,17 @@
 
 Dagster leaves a killed run `STARTED` and its pool slot taken, for ever where there is no daemon.
 So each run holds a lock on a file, and whoever finds such a lock free ends that run.
+
+Dagster has no public way to end a run or to look at a pool. Only this file uses its others.
 """
 
 import os
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +21,8 @@ from pydantic import PrivateAttr
 
 from tensorkiln.core.atomic import remove, temporary_path
 from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.core.progress import log
+from tensorkiln.core.records import read_record, write_record
 from tensorkiln.project.file import Project
 
 KEY = "tensorkiln_lease"
@@ -74,9 +80,35 @@ def end_killed_runs(instance: dg.DagsterInstance, folder: Path) -> None:
             if not try_lock(lock.fileno()) or not os.path.exists(path):
                 continue
             run = instance.get_run_by_id(path.parent.name.partition("_")[0])
-            # These are what Dagster's own monitoring daemon calls; it offers no public way.
+            # These are what Dagster's own monitoring daemon calls.
             if run and not run.is_finished:
                 instance.report_run_failed(run, "The run's process was killed.")
             if run and instance.event_log_storage.supports_global_concurrency_limits:
                 instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
             remove(path.parent)
+
+
+def wait_for_slot(instance: dg.DagsterInstance, folder: Path, pool: str) -> None:
+    """Dagster's own wait, in a run's process, keeps a core busy and ignores Ctrl-C."""
+    storage = instance.event_log_storage
+    if not storage.supports_global_concurrency_limits:
+        return
+    for look in count():
+        end_killed_runs(instance, folder)
+        slots = storage.get_concurrency_info(pool)
+        if not 0 < slots.slot_count <= slots.active_slot_count:
+            return
+        if look == 0:
+            runs = ", ".join(sorted(run[:8] for run in slots.active_run_ids))
+            log.info("Waiting for the pool %s, held by the run %s", pool, runs)
+        time.sleep(1)
+
+
+def mark_needs_mending(folder: Path, pipeline: str, run_id: str) -> None:
+    """Tell the pipeline's sensor that this run failed for a reason that no retry changes."""
+    with suppress(OSError):
+        write_record(folder / f"{pipeline}.failed.json", {"run": run_id})
+
+
+def needs_mending(folder: Path, pipeline: str, run_id: str) -> bool:
+    return read_record(folder / f"{pipeline}.failed.json").get("run") == run_id

@@ -17,6 +17,7 @@ from pydantic import Field
 
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.progress import log
+from tensorkiln.core.wording import counted
 from tensorkiln.project.schema import Compute
 from tensorkiln.resources.torchrun import STOP_SECONDS, Launch, Torchrun
 from tensorkiln.worker import remove_notes
@@ -50,6 +51,8 @@ class Slurm(Torchrun):
                 "compute.launcher is slurm, but this machine has no sbatch. Run on a machine "
                 "that can submit jobs, or set it to local."
             )
+        if os.environ.get("SBATCH_CLUSTERS"):
+            raise InputError("squeue does not follow SBATCH_CLUSTERS. Set SLURM_CLUSTERS instead.")
         while True:
             before = len(launch.missing())
             job = self._submit(launch)
@@ -63,11 +66,13 @@ class Slurm(Torchrun):
                     f"{ending} It wrote nothing to {launch.folder}. Keep the project in a folder "
                     "that every node has under the same path."
                 )
-            if state not in _CUT_SHORT or not (left := len(launch.missing())):
+            left = len(launch.missing())
+            # Slurm may have forgotten a job that was cut short before our next look.
+            if not left or not (state in _CUT_SHORT or (state == _FORGOTTEN and left < before)):
                 return ending
             if state == "TIMEOUT" and left == before:
                 raise InputError(f"{ending} It finished no shard, so raise compute.time.")
-            log.warning("%s Submitting another for the %d shards left.", ending, left)
+            log.warning("%s Submitting another for the %s left.", ending, counted(left, "shards"))
             remove_notes(launch.folder)
 
     def _submit(self, launch: Launch) -> str:
@@ -144,7 +149,8 @@ def _looks(job: str) -> Iterator[tuple[str, str]]:
     started, (shortest, longest) = time.monotonic(), _POLL_SECONDS
     while True:
         answer = _call("squeue", f"--jobs={job}", "--states=all", "--noheader", "--format=%T %R")
-        state, _, detail = answer.stdout.strip().partition(" ")
+        lines = [line for line in answer.stdout.splitlines() if not line.startswith("CLUSTER:")]
+        state, _, detail = "".join(lines[:1]).strip().partition(" ")
         if answer.returncode and "Invalid job id" not in answer.stderr:
             state, detail = _UNREACHABLE, answer.stderr.strip()  # the job itself runs on
         yield state or _FORGOTTEN, detail.strip("()").removeprefix("None")

@@ -28,6 +28,8 @@ from tensorkiln.worker import Order, failure_of, read_notes, write_order
 
 KEY = "tensorkiln_launcher"
 STOP_SECONDS = 40  # torchrun itself gives its ranks 30
+# torch's TCP store listens on every interface, whatever host it is given. So ranks meet in a file.
+_WITHOUT_TCP_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
 
         injector = dg.PipesFileContextInjector(str(folder / "context"))
         with dg.open_pipes_session(context, injector, MessageFile(folder / "messages")) as session:
-            variables = session.get_bootstrap_env_vars()
+            variables = {**session.get_bootstrap_env_vars(), **_WITHOUT_TCP_STORE}
             name = context.run.run_id[:8]
             on_cpu, tp_size = settings.device == "cpu", getattr(settings, "tp_size", 1)
             launch = Launch(name, folder, on_cpu, variables, missing, tp_size)
@@ -110,7 +112,8 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
     def _command(self, launch: Launch, processes: int) -> list[str]:
         return [
             *(self.python or sys.executable, "-m", "torch.distributed.run"),
-            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+            *("--nnodes=1", "--local-addr=127.0.0.1"),
+            *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file"),
             *(f"--nproc-per-node={processes}", f"--max-restarts={self.restarts}"),
             *("-m", "tensorkiln.worker", str(launch.folder)),
         ]
@@ -137,7 +140,12 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
 def _run(command: list[str], environment: dict[str, str], launch: Launch) -> int:
     with launch.output.open("wb") as output:
         process = subprocess.Popen(
-            command, env=environment, cwd=launch.folder, stdout=output, stderr=output
+            command,
+            env=environment,
+            cwd=launch.folder,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # else a logout would stop torchrun, even under nohup
         )
         try:
             return process.wait()

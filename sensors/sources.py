@@ -4,12 +4,14 @@ import json
 import time
 import uuid
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
 
 from tensorkiln.assets.sources import combined_version, sighting_metadata
-from tensorkiln.assets.tags import FINAL_TAG, PIPELINE_TAG, QUIET_TAG, SEEN_TAG
+from tensorkiln.assets.tags import PIPELINE_TAG, QUIET_TAG, SEEN_TAG
+from tensorkiln.core.formats import require_known_format
 from tensorkiln.jobs.workflow import Run, Workflow
 from tensorkiln.project.file import Project
 from tensorkiln.resources import lease
@@ -38,7 +40,7 @@ class Cursor:
 
 
 def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
-    settings = project.settings.sensors
+    settings, leases = project.settings.sensors, lease.folder_of(project)
 
     @dg.sensor(
         name=f"{workflow.name}_sensor",
@@ -48,8 +50,10 @@ def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
         default_status=dg.DefaultSensorStatus["RUNNING" if settings.running else "STOPPED"],
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        cursor, instance = Cursor(**json.loads(context.cursor or "{}")), context.instance
-        lease.end_killed_runs(instance, lease.folder_of(project))
+        stored, instance = json.loads(context.cursor or "{}"), context.instance
+        require_known_format(f"The cursor of {workflow.name}", stored.get("format", 1), 1)
+        cursor = Cursor(**stored)
+        lease.end_killed_runs(instance, leases)
         sightings = {source.key: source.look() for source in workflow.sources}
         # Observed at once, so that the UI shows the artifact as behind from now on.
         observations = [
@@ -68,7 +72,7 @@ def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
             mine = dg.RunsFilter(tags={PIPELINE_TAG: workflow.name}, statuses=_UNFINISHED)
             if instance.get_run_records(mine, limit=1):
                 return "A run is under way."
-            _take_result(cursor, workflow, instance)
+            _take_result(cursor, workflow, instance, leases)
             if cursor.queue:
                 return Run(**cursor.queue.pop(0))
             if cursor.handled == version:
@@ -84,8 +88,13 @@ def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
         decision, requests = decide(), []
         if isinstance(decision, Run):
             cursor.request = uuid.uuid4().hex
-            tags = decision.tags | {_REQUEST_TAG: cursor.request}
-            requests = [dg.RunRequest(run_key=cursor.request, job_name=decision.job, tags=tags)]
+            request = dg.RunRequest(
+                run_key=cursor.request,
+                job_name=decision.job,
+                partition_key=decision.partition,
+                tags=decision.tags | {_REQUEST_TAG: cursor.request},
+            )
+            requests = [request]
         return dg.SensorResult(
             run_requests=requests,
             skip_reason=decision if isinstance(decision, str) else None,
@@ -96,7 +105,9 @@ def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
     return sensor
 
 
-def _take_result(cursor: Cursor, workflow: Workflow, instance: dg.DagsterInstance) -> None:
+def _take_result(
+    cursor: Cursor, workflow: Workflow, instance: dg.DagsterInstance, leases: Path
+) -> None:
     """Move on from the run that has ended."""
     if cursor.request is None:
         return
@@ -107,7 +118,9 @@ def _take_result(cursor: Cursor, workflow: Workflow, instance: dg.DagsterInstanc
             cursor.queue = [asdict(one) for one in workflow.remaining(instance)]
     elif run and run.status == dg.DagsterRunStatus.CANCELED:
         cursor.queue = []
-    elif not (run and FINAL_TAG in run.tags) and cursor.attempts < _MAX_ATTEMPTS:
+    elif run and lease.needs_mending(leases, workflow.name, run.run_id):
+        pass
+    elif cursor.attempts < _MAX_ATTEMPTS:
         # Killed, lost in a restart or out of luck: begin again, after another quiet spell.
         cursor.handled, cursor.seen_at = None, time.time()
     cursor.request, cursor.planning = None, False

@@ -1,6 +1,7 @@
 """From a project file to Dagster definitions."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,7 +31,9 @@ def project_definitions(project_file: str | os.PathLike[str]) -> dg.Definitions:
     Add them to a deployment with `dagster.Definitions.merge`.
     """
     project = load_project(project_file)
-    return definitions_of(project, workflows_of(project))
+    # Dagster's range of versions is pinned, and users can do nothing about these.
+    with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
+        return definitions_of(project, workflows_of(project))
 
 
 def workflows_of(project: Project) -> list[Workflow]:

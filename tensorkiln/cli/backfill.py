@@ -22,12 +22,10 @@ def backfill(
     json: JsonFlag = False,
 ) -> int:
     """Bring pipelines up to date, with no daemon. The runs show in the UI."""
-    import dagster as dg
-
     from tensorkiln.definitions import definitions_of
     from tensorkiln.jobs.backfill import backfill as run_workflow
+    from tensorkiln.jobs.backfill import open_instance
     from tensorkiln.project.file import load_project
-    from tensorkiln.project.home import dagster_home
 
     loaded = load_project(project)
     workflows = named_workflows(loaded, names)
@@ -43,10 +41,10 @@ def backfill(
     first, _, last = (partitions or "").partition("...")
     chosen = (first, last or first) if partitions else None
     definitions, results, lines = definitions_of(loaded, workflows), {}, []
-    with dg.DagsterInstance.from_config(str(dagster_home(loaded))) as instance:
+    with open_instance(loaded) as instance:
         for workflow in workflows:
             outcome = run_workflow(
-                definitions, instance, workflow, partitions=chosen, rebuild=rebuild
+                loaded, definitions, instance, workflow, partitions=chosen, rebuild=rebuild
             )
             for error in outcome.errors:
                 print(f"error: {workflow.name}: {error}", file=sys.stderr)

@@ -5,9 +5,9 @@ from pathlib import Path
 from tensorkiln.core.errors import InputError
 
 
-def require_known_format(path: Path, found: object, newest: int) -> None:
+def require_known_format(what: Path | str, found: object, newest: int) -> None:
     if not isinstance(found, int) or found > newest:
         raise InputError(
-            f"{path} has format version {found!r}, and this tensorkiln reads versions up to "
+            f"{what} has format version {found!r}, and this tensorkiln reads versions up to "
             f"{newest}. Upgrade tensorkiln. Nothing was changed."
         )

@@ -8,6 +8,10 @@ concurrency:
   pools:
     default_limit: 1
     granularity: op
+# Ends a run that died while it was starting, which would otherwise hold up its sensor.
+run_monitoring:
+  enabled: true
+  free_slots_after_run_end_seconds: 60
 # Sensors look often, and most looks find nothing.
 retention:
   sensor:

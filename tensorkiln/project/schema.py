@@ -25,6 +25,15 @@ from tensorkiln.text.recipe_settings import RecipeSettings
 # A name becomes an asset group, and part of its jobs' names.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
 
+_REFUSED_SBATCH_FLAGS = {
+    **dict.fromkeys(
+        ["--output", "--error", "--open-mode", "--chdir", "--export", "--ntasks-per-node"],
+        "tensorkiln has to set it",
+    ),
+    "--cpus-per-gpu": "give --cpus-per-task, the cores of a node",
+    "--clusters": "set SLURM_CLUSTERS, which squeue and scancel follow too",
+}
+
 
 class Mirroring(Settings):
     """A cache in a project follows its sources, where the command only adds to it."""
@@ -69,6 +78,9 @@ class Compute(Settings):
     def _one_flag_each(cls, flags: list[str]) -> list[str]:
         if not all(re.fullmatch(r"--[\w-]+(=.*)?", flag) for flag in flags):
             raise ValueError("give each flag as one item in its long form, such as --account=lab")
+        for flag in flags:
+            if remedy := _REFUSED_SBATCH_FLAGS.get(flag.partition("=")[0]):
+                raise ValueError(f"drop {flag}: {remedy}")
         return flags
 
     @model_validator(mode="after")
@@ -78,6 +90,9 @@ class Compute(Settings):
             raise ValueError(f"only `launcher: slurm` takes {', '.join(stray)}")
         if self.launcher == "slurm" and self.devices:
             raise ValueError("Slurm chooses the devices. Give gpus_per_node instead")
+        asks_for_gpus = any(flag.startswith(("--gres=gpu", "--gpus")) for flag in self.sbatch_flags)
+        if asks_for_gpus and not self.gpus_per_node:
+            raise ValueError("give gpus_per_node too, since the ranks and cores follow from it")
         return self
 
 

@@ -45,7 +45,8 @@ def serve(project: Project, port: int) -> None:
         command += ["--host", HOST, "--port", str(port)]
         # A shell starts background jobs with SIGINT ignored, and Dagster stops on nothing else.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
         log.info("Starting Dagster for %s. Its log is %s.", project.path, project.state / _LOG)
         with (project.state / _LOG).open("wb") as output:
             process = subprocess.Popen(

@@ -1,5 +1,6 @@
 """Changes that need a decision, and rows that cannot be stored."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,13 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]
         if isinstance(old, dict) and isinstance(new, dict):
             yield from differences(old, new)
         elif old != new:
-            was, now = ("unset" if value is None else repr(value) for value in (old, new))
-            yield f"{name}: was {was}, is now {now}"
+            yield f"{name}: was {_shown(old)}, is now {_shown(new)}"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch("[0-9a-f]{32,}", value):
+        return value[:8]
+    return "unset" if value is None else repr(value)
 
 
 def require_few_removed(settings: CacheSettings, removed: pa.Table, published: int) -> None:

@@ -10,8 +10,8 @@ from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.store.arrow_files import map_table, write_table
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.plan import Plan
-from tensorkiln.store.rows import MEASURE_COLUMNS, PLACE_COLUMNS, TEXT
-from tensorkiln.store.shards import SHARD_NAME, Shard, read_shard
+from tensorkiln.store.rows import MEASURE_COLUMNS, PLACE_COLUMNS, TEXT, table_of
+from tensorkiln.store.shards import SHARD_NAME, read_shard
 
 _COLUMNS = pa.schema(
     [("id", TEXT), ("key", TEXT), ("unit", pa.int64()), *MEASURE_COLUMNS, *PLACE_COLUMNS]
@@ -51,7 +51,7 @@ def tokens_by_file(rows: pa.Table) -> dict[str, tuple[int, int]]:
 
 def take_inventory(folder: Folder, *, save: bool) -> Inventory:
     saved = map_table(folder.inventory, verify=True)
-    rows, about = saved or (_COLUMNS.empty_table(), {"shards": {}})
+    rows, about = saved or (table_of([], _COLUMNS), {"shards": {}})
     sizes = folder.shard_sizes()
     shards = {name: shard for name, shard in about["shards"].items() if name in sizes}
     if len(shards) < len(about["shards"]):
@@ -59,7 +59,7 @@ def take_inventory(folder: Folder, *, save: bool) -> Inventory:
     found = []
     for name in sorted(sizes.keys() - shards.keys(), reverse=True):
         if shard := read_shard(folder.root / name):
-            found.append(_table(shard))
+            found.append(table_of(shard.records(), _COLUMNS))
             shards[name] = {
                 "unit": shard.unit,
                 "bytes": shard.file_bytes,
@@ -107,8 +107,3 @@ def unsound_files(folder: Folder, files: dict[str, int]) -> set[str]:
     """Those of these shards that are gone, have another size, or are marked."""
     sizes, marked = folder.shard_sizes(), marked_damaged(folder)
     return {name for name, size in files.items() if sizes.get(name) != size or name in marked}
-
-
-def _table(shard: Shard) -> pa.Table:
-    records = [vars(row) | vars(place) | {"unit": shard.unit} for row, place in shard.rows]
-    return pa.Table.from_pylist(records, schema=_COLUMNS)

@@ -63,9 +63,18 @@ def plan_cache(
     # A plan that already has this identity is a rebuild that was asked for and not finished.
     resumes = earlier and earlier.identity == survey.identity
     if published and published.identity != survey.identity and not (rebuild or resumes):
-        found = guards.differences(published.identity, survey.identity)
-        raise guards.RebuildError(settings, list(found))
+        found = [
+            *guards.differences(_model_of(published.job), _model_of(survey.job)),
+            *guards.differences(published.identity, survey.identity),
+        ]
+        raise guards.RebuildError(settings, found)
     return make_plan(pipeline, settings, survey, inputs, published, earlier, dry_run=dry_run)
+
+
+def _model_of(job: Json) -> Json:
+    """No part of the identity, but it tells people more than the digests that are."""
+    model = job.get("model") or {}
+    return {"model": model.get("name"), "commit": model.get("commit")}
 
 
 def take_survey(pipeline: Pipeline, settings: CacheSettings, job: Json, *, dry_run: bool) -> Survey:

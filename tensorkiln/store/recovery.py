@@ -12,7 +12,7 @@ from tensorkiln.store.catalogue import COLUMNS, Catalogue, read_catalogue, versi
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.plan import Plan, read_plan, without_refused
 from tensorkiln.store.publish import catalogue_of, commit_version
-from tensorkiln.store.rows import Layout
+from tensorkiln.store.rows import Layout, table_of
 from tensorkiln.store.shards import SHARD_NAME, read_shard
 
 
@@ -91,9 +91,8 @@ def _from_index(folder: Folder, index: dict[str, str]) -> Catalogue | None:
     tables, files, about = [], {}, None
     for name in sorted(set(index.values()) & folder.shard_sizes().keys()):
         if shard := read_shard(folder.root / name):
-            live = [(row, place) for row, place in shard.rows if index.get(row.id) == name]
-            records = [vars(row) | vars(place) | {"unit": shard.unit} for row, place in live]
-            tables.append(pa.Table.from_pylist(records, schema=COLUMNS))
+            live = [row for row in shard.records() if index.get(row["id"]) == name]
+            tables.append(table_of(live, COLUMNS))
             files[name], about = shard.file_bytes, shard.about
     if about is None:
         return None

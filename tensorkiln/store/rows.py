@@ -100,3 +100,13 @@ def same_rows(wanted: pa.Table, among: pa.Table, *columns: str) -> pa.ChunkedArr
     first = np.full(len(wanted), len(among))
     np.minimum.at(first, numbers(owners)[equal], np.flatnonzero(equal))
     return pa.chunked_array([pa.array(first, mask=first == len(among))])
+
+
+def table_of(records: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    """`Table.from_pylist`, which makes no dictionary of large strings before pyarrow 25."""
+    columns = {}
+    for field in schema:
+        named = field.type == FILE_NAME
+        cells = pa.array([one.get(field.name) for one in records], TEXT if named else field.type)
+        columns[field.name] = cells.dictionary_encode() if named else cells
+    return pa.table(columns, schema)

@@ -14,6 +14,7 @@ from tensorkiln.core.atomic import follow_umask
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.formats import require_known_format
 from tensorkiln.core.headers import read_header
+from tensorkiln.core.records import Json
 from tensorkiln.store.folder import FORMAT, Folder
 from tensorkiln.store.rows import Row, checksum
 
@@ -39,6 +40,10 @@ class Shard:
     about: dict[str, Any]
     """The identity, the layout, how it was encoded, and its check."""
     rows: list[tuple[Row, Place]]
+
+    def records(self) -> list[Json]:
+        """Its rows, each with its place and its unit."""
+        return [vars(row) | vars(place) | {"unit": self.unit} for row, place in self.rows]
 
 
 def read_shard(path: Path) -> Shard | None:

@@ -36,7 +36,7 @@ def load_model(
     if encoder_only:  # T5Gemma's encoder refuses a config that still speaks of a decoder
         config = copy.deepcopy(config)
         config.is_encoder_decoder = False
-    unused = _UNUSED if recipe.output == "pooled" else (*_UNUSED, "pooler.")
+    unused: tuple[str, ...] = _UNUSED if recipe.output == "pooled" else (*_UNUSED, "pooler.")
     # With accelerate, each weight goes from its file to the GPU; without, all stop at the CPU.
     direct = device.type == "cuda" and find_spec("accelerate")
     with loading(f"the model in {folder}"):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Glm4MoeConfig, Glm4MoeForCausalLM
 
+from tensorkiln.checkpoints import huggingface
 from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.core.atomic import remove
 from tests.checkpoints.runs import (
@@ -20,6 +22,8 @@ from tests.checkpoints.runs import (
 )
 
 NORM = "model.norm.weight"
+ROUTER_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
+BIAS = torch.tensor([8.01, 8.02, 8.03, 7.99])
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +124,31 @@ def test_the_configs_dtype_and_generation_config_are_kept(cli, llama, tmp_path, 
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 7}')
     cli("convert", *flags, "--verify", "load")
     assert read_json(out / "generation_config.json") == {"max_new_tokens": 7}
+
+
+@pytest.fixture
+def convert_moe(cli, tmp_path, out):
+    """A model whose router transformers keeps in float32, as FSDP2 names and saves it."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "moe_intermediate_size": 8}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 1}
+    model = Glm4MoeForCausalLM(Glm4MoeConfig(**sizes, architectures=["FSDPGlm4MoeForCausalLM"]))
+    model.get_buffer(ROUTER_BIAS).copy_(BIAS)
+    model.config.save_pretrained(tmp_path / "config")
+    (tmp_path / "config/preprocessor_config.json").write_text("{}")
+    save_alone({"model": model.state_dict()}, tmp_path / "dcp")
+    flags = ["--ckpt_path", tmp_path / "dcp", "--hf-config", tmp_path / "config", "--out_dir", out]
+    return lambda: cli("convert", *flags, "--dtype", "bfloat16", "--verify", "load")
+
+
+def test_a_release_is_what_transformers_would_hold(convert_moe, out):
+    assert "rounded" not in convert_moe().err
+    assert AutoModelForCausalLM.from_pretrained(out).get_buffer(ROUTER_BIAS).equal(BIAS)
+    assert weights(out)[NORM].dtype == torch.bfloat16
+    assert read_json(out / "config.json")["architectures"] == ["Glm4MoeForCausalLM"]
+    assert (out / "preprocessor_config.json").exists()
+
+
+def test_rounding_what_transformers_keeps_exact_is_told(convert_moe, monkeypatch):
+    monkeypatch.setattr(huggingface, "_KEPT_IN_FLOAT32", re.compile("nothing"))
+    assert ROUTER_BIAS in convert_moe().err

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln import Cache
-from tensorkiln.assets.tags import FINAL_TAG
+from tensorkiln.resources.lease import needs_mending
 from tests.cluster.claims import claimed, shard_stamps, while_alive
 from tests.cluster.servers import output_of, slurm_cluster
 from tests.platform.processes import started, wait_for
@@ -101,7 +101,9 @@ def test_ending_the_run_cancels_the_job_and_the_other_way_round(slurm, project, 
     with ThreadPoolExecutor(1) as somebody:
         somebody.submit(cancel_once_pending)
         assert "ended as CANCELLED. Finished shards are kept" in error_of(project)
-    assert FINAL_TAG in project.instance.get_runs(limit=1)[0].tags
+    assert needs_mending(
+        project.root / ".tensorkiln/runs", "train", project.instance.get_runs(limit=1)[0].run_id
+    )
     assert not jobs()
 
 
@@ -151,6 +153,9 @@ def test_what_a_small_cluster_cannot_show(project, train, monkeypatch, tmp_path)
         ("{launcher: slurm, time: 4h}", "compute.time: give minutes, or a time such as"),
         ("{launcher: slurm, sbatch_flags: [-A lab]}", "in its long form"),
         ("{launcher: slurm, devices: [0]}", "Give gpus_per_node instead"),
+        ("{launcher: slurm, sbatch_flags: [--clusters=b]}", "set SLURM_CLUSTERS"),
+        ("{launcher: slurm, sbatch_flags: [--output=log]}", "drop --output=log"),
+        ("{launcher: slurm, sbatch_flags: ['--gres=gpu:h100:8']}", "give gpus_per_node too"),
         ("{nodes: 8}", "line 1, compute: only `launcher: slurm` takes nodes"),
     ],
 )

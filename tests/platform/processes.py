@@ -55,3 +55,14 @@ def started(arguments, log, python=sys.executable, **variables):
             with suppress(ProcessLookupError):
                 kill(pid, SIGKILL)
         family.process.wait()
+
+
+def listening(pids):
+    """The local addresses of these processes' listening TCP sockets, as /proc writes them."""
+    sockets = set()
+    for descriptor in (one for pid in pids for one in Path(f"/proc/{pid}/fd").glob("*")):
+        with suppress(OSError):
+            sockets.add(str(descriptor.readlink()))
+    tables = Path("/proc/net").glob("tcp*")
+    rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
+    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]

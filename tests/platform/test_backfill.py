@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import warnings
 
 import dagster as dg
 
@@ -141,3 +142,22 @@ def test_loading_the_definitions_imports_no_torch(project, train):
     )
     environment = {"TENSORKILN_PROJECT": str(project.root)}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"set()\n"
+
+
+def test_a_failure_outside_any_step_is_told_as_it_is(project, train):
+    project.instance.get_runs()
+    (project.root / ".tensorkiln/runs").write_text("not a folder")
+    assert ".tensorkiln/runs" in backfill(project, status=1)["errors"][0]
+
+
+def test_a_dry_run_fails_where_the_backfill_would(project, train, cli, tiny_model):
+    paths = ["--prompts", project.root / "prompts", "--out", project.root / "cache"]
+    cli("embed", "--model", tiny_model(seed=1), *paths)
+    shown = project.run("backfill", "--dry-run", status=1).json["pipelines"]["train"]
+    assert f"model: was '{tiny_model(seed=1)}', is now '{tiny_model()}'" in shown["reasons"]
+    project.run("backfill", "--dry-run", "--rebuild")
+
+
+def test_the_definitions_load_without_a_warning(project, train):
+    with warnings.catch_warnings(action="error", category=dg.BetaWarning):
+        assert project.definitions.resolve_job_def("train_build")

@@ -1,4 +1,5 @@
 import base64
+import signal
 import subprocess
 import sys
 
@@ -128,3 +129,12 @@ def test_the_commands_work_is_found_and_a_fourth_family_needs_no_code(project, r
     assert ProbeDataset(root / "out").families == ["self_forcing", "mine"]
     assert (root / "out/self_forcing/prompt_0001.pt").stat().st_ino == before
     assert project.status("probes")["state"] == "fresh"
+
+
+def test_a_run_that_is_stopped_before_its_checks_is_resumed(project, record, monkeypatch):
+    record(0)
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorkiln.assets.probes.publish", lambda _: signal.raise_signal(2))
+        assert "resume" in project.run("backfill", status=130).err
+    assert backfill(project) == ["plan", "publish"]
+    assert project.check("probes", "manifest", "every_item_good").passed

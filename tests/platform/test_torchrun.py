@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tensorkiln import Cache
-from tests.platform.processes import started, wait_for
+from tests.platform.processes import listening, started, wait_for
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 MANY = {f"p{n}": f"a fox, {n} times " * 40 for n in range(300)}
@@ -35,6 +35,7 @@ def wait_for_a_new_shard(project, family):
 def test_deaths_lose_no_shard_and_leave_no_process(project, backfilling, train, tiny_model):
     with backfilling() as family:
         wait_for_a_new_shard(project, family)
+        assert not listening(family.members())
         os.kill(family.members("RANK=1")[0], signal.SIGKILL)
         assert family.process.wait(300) == 1
         assert "Rank 1 was killed" in family.output
@@ -45,7 +46,9 @@ def test_deaths_lose_no_shard_and_leave_no_process(project, backfilling, train, 
 
     with backfilling() as family:
         wait_for_a_new_shard(project, family)
-        family.process.terminate()
+        project.instance.report_run_canceling(
+            project.instance.get_runs(limit=1)[0]
+        )  # as the UI does
         assert family.process.wait(300) > 128, family.output
         assert "resume" in family.output
         wait_for(lambda: not family.members(), "the ranks to go")
@@ -101,3 +104,13 @@ def test_the_pool_keeps_two_runs_apart(project, tiny_model, tmp_path):
     ]
     first, second = sorted(steps, key=lambda step: step.start_time)
     assert first.end_time <= second.start_time
+
+
+def test_a_backfill_that_waits_for_the_pool_says_so_and_can_be_stopped(project, backfilling):
+    storage = project.instance.event_log_storage
+    storage.set_concurrency_slots("tensorkiln_gpu", 1)
+    assert storage.claim_concurrency_slot("tensorkiln_gpu", "another", "step").is_claimed
+    with backfilling() as family:
+        wait_for(lambda: "Waiting for the pool tensorkiln_gpu" in family.output, "the message")
+        family.process.terminate()
+        assert family.process.wait(300) == 128 + signal.SIGTERM

@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from tensorkiln.vision.images import image_size, read_image
 from tensorkiln.vision.preprocessing import UnreadableError
@@ -87,3 +87,22 @@ def test_what_has_no_safe_reading_is_refused(tmp_path, mode, format):
     Image.new(mode, (8, 8)).save(tmp_path / "a.png", format=format)
     with pytest.raises(UnreadableError, match=r"no fixed range|known format"):
         image_size(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(("bits", "byte", "photometric"), [(12, 255, 1), (16, 0, 0)])
+def test_white_in_a_deep_tiff_is_white(tmp_path, bits, byte, photometric):
+    data = bytes([byte]) * (8 * 8 * bits // 8)
+    tags = {256: 8, 257: 8, 258: bits, 259: 1, 262: photometric, 273: 8, 278: 8, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<I", 8 + len(data))
+    (tmp_path / "a.tif").write_bytes(
+        header + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+    assert np.asarray(read_image(tmp_path / "a.tif")).min() == 255
+
+
+def test_a_png_may_carry_a_generators_workflow(tmp_path):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("workflow", "x" * 2_000_000, zip=True)
+    Image.fromarray(noise(8, 8)).save(tmp_path / "a.png", pnginfo=text)
+    assert np.array_equal(read_image(tmp_path / "a.png"), noise(8, 8))

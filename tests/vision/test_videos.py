@@ -156,3 +156,32 @@ def test_decoding_can_be_stopped(tmp_path):
 
 def test_indices_are_truncated():
     assert frame_indices(12, 5) == [0, 2, 5, 8, 11]
+
+
+def solid_clip(path, codec, pixels, rgba, space=None, **options):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=10, options=options)
+        stream.width, stream.height, stream.pix_fmt = 96, 64, pixels
+        frame = av.VideoFrame.from_ndarray(np.full((64, 96, 4), rgba, np.uint8), "rgba")
+        container.mux(stream.encode(frame.reformat(format=pixels, dst_colorspace=space)))
+        container.mux(stream.encode())
+    return path
+
+
+def test_the_colour_matrix_is_the_files_own(tmp_path):
+    def red(matrix, space):
+        options = {"x264-params": f"colormatrix={matrix}"}
+        path = tmp_path / f"{matrix}.mp4"
+        return first_frame(
+            solid_clip(path, "libx264", "yuv420p", (200, 30, 30, 255), space, **options)
+        )
+
+    assert np.allclose(red("bt709", "ITU709"), (200, 30, 30), atol=4)
+    assert not np.allclose(red("smpte170m", "ITU709"), (200, 30, 30), atol=4)
+    with pytest.raises(UnreadableError, match="its colour space is YCgCo"):
+        red("YCgCo", None)
+
+
+def test_a_transparent_webm_is_put_on_white(tmp_path):
+    path = solid_clip(tmp_path / "a.webm", "libvpx-vp9", "yuva420p", (200, 30, 30, 0))
+    assert decode_video(path, 1, 1, 64, 96).min() > 250

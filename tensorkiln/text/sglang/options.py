@@ -19,6 +19,7 @@ _SERVED_FIELDS = {
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Room for the one new token, and for the few that the scheduler keeps back.
 _SPARE_TOKENS = 16
+_MAX_PREFILL_TOKENS = 4096  # a longer prompt goes through alone
 # A CUDA build of torch brings NCCL, and several ranks would try it even on a CPU.
 CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
 
@@ -88,7 +89,10 @@ def engine_arguments(
         "chunked_prefill_size": -1,
         "skip_tokenizer_init": True,
         "grammar_backend": "none",
-        "disable_cuda_graph": True,
+        # The engine holds back 1.5 MB of a GPU for each of these.
+        "max_prefill_tokens": min(most_tokens, _MAX_PREFILL_TOKENS),
+        "cuda_graph_backend_decode": "disabled",
+        "cuda_graph_backend_prefill": "disabled",
         "host": "127.0.0.1",
         # Unused, as the ranks meet through a file. Left open, it is sought on every interface.
         "nccl_port": 0,
