@@ -9,11 +9,12 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing torch, Dagster and the rest into .venv. This takes a few minutes."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install
-	test -f demo/tensorkiln.yaml || $(BIN)/tensorkiln init demo --demo
+	test -f demo/tensorkiln.yaml || $(BIN)/tensorkiln init demo --demo >/dev/null
 	$(BIN)/tensorkiln backfill --project demo
 	@$(BIN)/python -c 'from tensorkiln import Cache; tensor = Cache("demo/caches/prompts").get("fox"); print("Read back the prompt fox:", list(tensor.shape), tensor.dtype)'
 	@echo "Open the UI with: $(BIN)/tensorkiln ui --project demo"

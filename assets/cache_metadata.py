@@ -12,7 +12,7 @@ from tensorkiln.assets.reporting import Metadata
 from tensorkiln.core.checks import Check
 from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.records import Json
-from tensorkiln.core.wording import readable_bytes
+from tensorkiln.core.wording import counted, readable_bytes
 from tensorkiln.embedders import Embedder
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
@@ -118,7 +118,10 @@ def agreement(stored: dict[int, Json]) -> Check:
         )
         return Check("agrees_with_plain_pass", True, detail)
     worst = max(checks, key=lambda check: (check.figure or 0) / (check.limit or 1))
-    detail = f"The worst of {len(checks):,} sampled rows: {worst.detail}."
+    detail = (
+        f"The largest relative error of a token in {counted(len(checks), 'sampled rows')}: "
+        f"{worst.detail}."
+    )
     passed = all(check.passed for check in checks)
     return Check("agrees_with_plain_pass", passed, detail, worst.figure, worst.limit)
 

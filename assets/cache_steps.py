@@ -29,9 +29,8 @@ from tensorkiln.store.update import required_plan, writing
 
 
 @dataclass(frozen=True)
-class CacheSteps(Group):
+class CacheSteps(Group[CacheSettings]):
     embedder: Embedder
-    settings: CacheSettings
 
     @property
     def pipeline(self) -> Pipeline:
@@ -76,7 +75,7 @@ class CacheSteps(Group):
                 plan = plan_cache(self.pipeline, self.settings, rebuild=rebuild)
             except RebuildError as error:
                 status = rebuild_status(self.name, self.pipeline, self.settings, error)
-                detail = f"{'; '.join(status.reasons)}. Remedy: {status.remedy}."
+                detail = "\n    ".join([*status.reasons, f"remedy: {status.remedy}"])
                 check = Check("same_model_and_recipe", False, detail)
                 raise CheckError(f"{self.settings.out} needs a decision:", [check]) from error
             set_partitions(instance, self.partitions, [str(unit) for unit in plan.units])

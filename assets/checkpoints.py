@@ -1,7 +1,6 @@
 """A series of releases: training run -> its checkpoints -> one checked folder for each."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 import dagster as dg
@@ -30,10 +29,7 @@ _GATE = {
 }
 
 
-@dataclass(frozen=True)
-class SeriesSteps(Group):
-    settings: SeriesSettings
-
+class SeriesSteps(Group[SeriesSettings]):
     @cached_property
     def partitions(self) -> dg.DynamicPartitionsDefinition:
         return dg.DynamicPartitionsDefinition(name=f"{self.name}_epochs")

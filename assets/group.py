@@ -4,22 +4,26 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import dagster as dg
 
 from tensorkiln.assets.reporting import Events, check_results
 from tensorkiln.core.checks import CheckError
 from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.locks import known_as
 from tensorkiln.core.progress import forwarding_log
+from tensorkiln.core.settings import Settings, with_key_hint
 from tensorkiln.resources import lease
 
+Entry = TypeVar("Entry", bound=Settings)
 Body = Callable[[dg.AssetExecutionContext], Events]
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(Generic[Entry]):
     name: str
+    settings: Entry
 
     def key(self, asset: str) -> dg.AssetKey:
         return dg.AssetKey([self.name, asset])
@@ -53,7 +57,8 @@ class Group:
         @wraps(body)
         def run(context: dg.AssetExecutionContext) -> Events:
             try:
-                with forwarding_log(context.log.log), explained_os_errors():
+                holder = f"Dagster's run {context.run.run_id[:8]} of {self.name}"
+                with forwarding_log(context.log.log), explained_os_errors(), known_as(holder):
                     yield from body(context)
             except KilnError as error:
                 if isinstance(error, CheckError):
@@ -61,6 +66,8 @@ class Group:
                 if isinstance(error, CheckError | InputError):
                     folder = Path(getattr(context.resources, lease.KEY).folder)
                     lease.mark_needs_mending(folder, self.name, context.run.run_id)
-                raise dg.Failure(str(error), allow_retries=False) from None
+                raise dg.Failure(
+                    with_key_hint(str(error), self.settings), allow_retries=False
+                ) from None
 
         return run

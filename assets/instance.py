@@ -35,14 +35,14 @@ def unmaterialized(
     return {key for key in keys if statuses.get(key) != dg.AssetPartitionStatus.MATERIALIZED}
 
 
-def shown_version(
-    instance: dg.DagsterInstance, asset: dg.AssetKey, partition: str | None = None
+def shown(
+    instance: dg.DagsterInstance, asset: dg.AssetKey, name: str, partition: str | None = None
 ) -> object:
-    """The `version` in the metadata of the latest materialization."""
+    """A value in the metadata of the latest materialization."""
     wanted = dg.AssetRecordsFilter(asset, asset_partitions=[partition] if partition else None)
     records = instance.fetch_materializations(wanted, limit=1).records
-    shown = records[0].asset_materialization if records else None
-    return shown.metadata["version"].value if shown and "version" in shown.metadata else None
+    latest = records[0].asset_materialization if records else None
+    return latest.metadata[name].value if latest and name in latest.metadata else None
 
 
 def last_run_failed(instance: dg.DagsterInstance, asset: dg.AssetKey) -> bool:

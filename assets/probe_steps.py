@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cached_property
 
 import dagster as dg
@@ -29,10 +28,7 @@ def key_of(item: Item) -> dg.MultiPartitionKey:
     return partition_key(item.family, item.prompt_id)
 
 
-@dataclass(frozen=True)
-class ProbeSteps(Group):
-    settings: ProbeSettings
-
+class ProbeSteps(Group[ProbeSettings]):
     @cached_property
     def prompts(self) -> dg.DynamicPartitionsDefinition:
         return dg.DynamicPartitionsDefinition(name=f"{self.name}_prompts")

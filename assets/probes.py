@@ -72,7 +72,8 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
         for item in chosen:
             metadata = probe_metadata.item(plan, item)
             context.add_asset_metadata(metadata, items_key, partition_key=key_of(item))
-        yield dg.MaterializeResult(data_version=version)
+        bad = sum(item.state in ("refused", "absent") for item in plan.wanted)
+        yield dg.MaterializeResult(metadata={"bad_items": bad}, data_version=version)
         yield from results
 
     @asset(
@@ -90,7 +91,7 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
             yield from steps.build(plan, behind)
             yield from steps.report_items(plan, behind)
             checks = [_every_item_good(steps.name, plan), *dataset_checks(plan.wanted)]
-            require_passed("Nothing was published:", checks)
+            require_passed("The manifest was not written:", checks)
             publish(plan)
         metadata = probe_metadata.manifest(plan)
         yield dg.MaterializeResult(

@@ -7,7 +7,7 @@ from typing import cast
 
 import dagster as dg
 
-from tensorkiln.assets.tags import QUIET_TAG, SEEN_TAG
+from tensorkiln.assets.tags import SEEN_TAG
 from tensorkiln.core.errors import KilnError, explained_os_errors
 from tensorkiln.core.fingerprint import Stamps, digest_json
 from tensorkiln.resources import lease
@@ -40,10 +40,10 @@ class Source:
 
 
 def combined_version(sightings: Iterable[Sighting]) -> str:
-    return digest_json([sighting.version for sighting in sightings])
+    return digest_json([sighting.version for sighting in sightings])[:16]
 
 
-def observed(name: str, sources: Sequence[Source]) -> dg.AssetsDefinition:
+def observed(name: str, sources: Sequence[Source], quiet_seconds: float) -> dg.AssetsDefinition:
     @dg.multi_observable_source_asset(  # type: ignore[untyped-decorator]
         name=f"{name}__sources",
         specs=[
@@ -59,7 +59,7 @@ def observed(name: str, sources: Sequence[Source]) -> dg.AssetsDefinition:
         seen = tags.get(SEEN_TAG)
         while seen not in (None, now := combined_version(sightings)):
             context.log.info("The sources are changing. Waiting until they are quiet.")
-            time.sleep(float(tags[QUIET_TAG]))
+            time.sleep(quiet_seconds)
             seen, sightings = now, [source.look() for source in sources]
         for source, sighting in zip(sources, sightings, strict=True):
             if source.key in context.selected_asset_keys:

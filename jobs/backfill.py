@@ -53,11 +53,11 @@ def backfill(
     outcome = Outcome()
 
     def execute(run: Run) -> None:
-        log.info("Running %s%s", run.job, f" for {run.partition}" if run.partition else "")
+        log.info("Running %s", run)
         run_id = str(uuid.uuid4())
         with _terminable(instance, run_id):
             result = definitions.resolve_job_def(run.job).execute_in_process(
-                _SILENT, instance, run.partition, raise_on_error=False, run_id=run_id, tags=run.tags
+                _SILENT, instance, raise_on_error=False, run_id=run_id, tags=run.tags
             )
         outcome.runs.append(run_id)
         if not result.dagster_run.is_success:

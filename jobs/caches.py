@@ -7,7 +7,7 @@ import dagster as dg
 
 from tensorkiln.assets.cache_steps import CacheSteps
 from tensorkiln.assets.caches import cache_assets
-from tensorkiln.assets.instance import partition_keys, shown_version
+from tensorkiln.assets.instance import partition_keys, shown
 from tensorkiln.embedders import Embedder
 from tensorkiln.jobs.workflow import (
     PLANNED,
@@ -35,7 +35,7 @@ _MAX_RANGE = 1000
 def cache_workflow(
     embedder: Embedder, name: str, entry: CacheSettings, project: Project
 ) -> Workflow:
-    steps, pool = CacheSteps(name, embedder, entry), project.settings.compute.pool
+    steps, pool = CacheSteps(name, entry, embedder), project.settings.compute.pool
     folder, shards, cache = steps.folder, steps.key("shards"), steps.key("cache")
     keys = partial(partition_keys, partitions=steps.partitions)
 
@@ -47,7 +47,7 @@ def cache_workflow(
             return [Run(f"{name}_publish", PLANNED)]
         if stretch := _last_stretch(keys(instance), behind):
             return [Run(f"{name}_build", PLANNED | range_tags(*stretch))]
-        version = shown_version(instance, cache)
+        version = shown(instance, cache, "version")
         if is_published(folder, plan) and version == folder.record("head")["version"]:
             return []
         return [Run(f"{name}_publish", PLANNED)]

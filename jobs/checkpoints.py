@@ -5,7 +5,7 @@ from functools import partial
 import dagster as dg
 
 from tensorkiln.assets.checkpoints import POOL, SeriesSteps, checkpoint_assets, release_version
-from tensorkiln.assets.instance import partition_keys, shown_version, unmaterialized
+from tensorkiln.assets.instance import partition_keys, shown, unmaterialized
 from tensorkiln.checkpoints.series import Release, plan_series, series_status
 from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.jobs.workflow import (
@@ -15,6 +15,7 @@ from tensorkiln.jobs.workflow import (
     asset_job,
     countdown,
     keys_between,
+    partition_tags,
     plan_job,
 )
 from tensorkiln.project.file import Project
@@ -30,7 +31,7 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
 
     def is_shown(instance: dg.DagsterInstance, release: Release) -> bool:
         version = release.record and release_version(release.record)
-        return shown_version(instance, converted, release.key) == version
+        return shown(instance, converted, "version", release.key) == version
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         unknown = unmaterialized(
@@ -43,11 +44,11 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         ]
         # Those that will fail come last, so that their checks are the ones on show.
         behind.sort(key=lambda release: release.state == "blocked")
-        return [Run(f"{name}_convert", PLANNED, release.key) for release in behind]
+        return [Run(f"{name}_convert", PLANNED | partition_tags(release.key)) for release in behind]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
         keys = keys_between(name, [release.key for release in planned(instance)], first, last)
-        return [Run(f"{name}_convert", partition=key) for key in keys]
+        return [Run(f"{name}_convert", partition_tags(key)) for key in keys]
 
     def missing() -> int:
         return sum(release.state != "fresh" for release in plan_series(entry).releases)

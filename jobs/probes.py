@@ -5,7 +5,7 @@ from functools import partial
 
 import dagster as dg
 
-from tensorkiln.assets.instance import last_run_failed, shown_version
+from tensorkiln.assets.instance import last_run_failed, shown
 from tensorkiln.assets.probe_metadata import manifest_version
 from tensorkiln.assets.probe_steps import ProbeSteps, partition_key
 from tensorkiln.assets.probes import probe_assets
@@ -43,15 +43,17 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         current = plan(entry, set(map(int, steps.prompt_keys(instance))))
         behind = steps.behind(instance, current)
-        if not behind and last_run_failed(instance, items):
+        if not behind and (last_run_failed(instance, items) or shown(instance, items, "bad_items")):
             behind = current.wanted[:1]  # the bad item has left; any run renews the results
         runs = [
             building(instance, family, prompts)
             for family in families
             if (prompts := {str(item.prompt_id) for item in behind if item.family == family})
         ]
-        shown = all(_shows(instance, key, manifest_version(current)) for key in (manifest, report))
-        done = not runs and shown and is_published(current) and report_is_fresh(current)
+        recorded = all(
+            _shows(instance, key, manifest_version(current)) for key in (manifest, report)
+        )
+        done = not runs and recorded and is_published(current) and report_is_fresh(current)
         return [] if done else [*runs, publishing]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
@@ -81,4 +83,4 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
 
 
 def _shows(instance: dg.DagsterInstance, asset: dg.AssetKey, version: str) -> bool:
-    return shown_version(instance, asset) == version and not last_run_failed(instance, asset)
+    return shown(instance, asset, "version") == version and not last_run_failed(instance, asset)

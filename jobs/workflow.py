@@ -17,6 +17,11 @@ from tensorkiln.core.wording import some
 
 PLANNED = {PLANNED_TAG: "true"}
 REBUILD = {REBUILD_TAG: "true"}
+_PARTITION_TAGS = _PARTITION, _FIRST, _LAST = (
+    "dagster/partition",
+    "dagster/asset_partition_range_start",
+    "dagster/asset_partition_range_end",
+)
 
 Counts = Callable[[], dict[str, Any]]
 """Says what the runs did."""
@@ -28,7 +33,10 @@ class Run:
 
     job: str
     tags: dict[str, str] = field(default_factory=dict)
-    partition: str | None = None
+
+    def __str__(self) -> str:
+        ends = dict.fromkeys(self.tags[tag] for tag in _PARTITION_TAGS if tag in self.tags)
+        return f"{self.job} {'...'.join(ends)}".strip()
 
 
 @dataclass(frozen=True)
@@ -83,8 +91,12 @@ def countdown(word: str, missing: Callable[[], int]) -> Counts:
     return lambda: {word: max(before - missing(), 0)}
 
 
+def partition_tags(key: str) -> dict[str, str]:
+    return {_PARTITION: key}
+
+
 def range_tags(first: str, last: str) -> dict[str, str]:
-    return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
+    return {_FIRST: first, _LAST: last}
 
 
 def keys_between(name: str, keys: Sequence[str], first: str, last: str) -> list[str]:

@@ -10,13 +10,13 @@ from typing import Any
 import dagster as dg
 
 from tensorkiln.assets.sources import combined_version, sighting_metadata
-from tensorkiln.assets.tags import PIPELINE_TAG, QUIET_TAG, SEEN_TAG
+from tensorkiln.assets.tags import PIPELINE_TAG, SEEN_TAG
 from tensorkiln.core.formats import require_known_format
 from tensorkiln.jobs.workflow import Run, Workflow
 from tensorkiln.project.file import Project
 from tensorkiln.resources import lease
 
-_REQUEST_TAG = "tensorkiln/request"
+_RUN_KEY_TAG = "dagster/run_key"
 _MAX_ATTEMPTS = 3
 _UNFINISHED = [
     getattr(dg.DagsterRunStatus, name) for name in ("QUEUED", "STARTING", "STARTED", "CANCELING")
@@ -83,18 +83,12 @@ def sources_sensor(workflow: Workflow, project: Project) -> dg.SensorDefinition:
                 return "The sources have changed. Waiting until they are quiet."
             cursor.handled, cursor.planning = version, True
             cursor.attempts += 1
-            return workflow.plan({SEEN_TAG: version, QUIET_TAG: str(settings.quiet_seconds)})
+            return workflow.plan({SEEN_TAG: version})
 
         decision, requests = decide(), []
         if isinstance(decision, Run):
             cursor.request = uuid.uuid4().hex
-            request = dg.RunRequest(
-                run_key=cursor.request,
-                job_name=decision.job,
-                partition_key=decision.partition,
-                tags=decision.tags | {_REQUEST_TAG: cursor.request},
-            )
-            requests = [request]
+            requests = [dg.RunRequest(cursor.request, job_name=decision.job, tags=decision.tags)]
         return dg.SensorResult(
             run_requests=requests,
             skip_reason=decision if isinstance(decision, str) else None,
@@ -111,7 +105,7 @@ def _take_result(
     """Move on from the run that has ended."""
     if cursor.request is None:
         return
-    records = instance.get_run_records(dg.RunsFilter(tags={_REQUEST_TAG: cursor.request}), limit=1)
+    records = instance.get_run_records(dg.RunsFilter(tags={_RUN_KEY_TAG: cursor.request}), limit=1)
     run = records[0].dagster_run if records else None
     if run and run.status == dg.DagsterRunStatus.SUCCESS:
         if cursor.planning:

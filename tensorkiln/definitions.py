@@ -41,7 +41,7 @@ def workflows_of(project: Project) -> list[Workflow]:
 
 
 def definitions_of(project: Project, workflows: list[Workflow]) -> dg.Definitions:
-    compute = project.settings.compute
+    compute, quiet_seconds = project.settings.compute, project.settings.sensors.quiet_seconds
     launcher = slurm.Slurm if compute.launcher == "slurm" else torchrun.Torchrun
     shared = {
         lease.KEY: lease.RunLease(folder=str(lease.folder_of(project))),
@@ -51,7 +51,7 @@ def definitions_of(project: Project, workflows: list[Workflow]) -> dg.Definition
         dg.Definitions(resources=shared),
         *(
             dg.Definitions(
-                assets=[observed(workflow.name, workflow.sources), *workflow.assets],
+                assets=[observed(workflow.name, workflow.sources, quiet_seconds), *workflow.assets],
                 jobs=workflow.jobs,
                 resources=workflow.resources,
                 sensors=[sources_sensor(workflow, project)],

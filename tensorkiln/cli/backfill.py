@@ -34,7 +34,7 @@ def backfill(
     if dry_run:
         if partitions:
             raise InputError("--dry-run covers whole pipelines. Drop --partitions.")
-        statuses = show_statuses(workflows, as_json=json)
+        statuses = show_statuses(loaded, workflows, as_json=json)
         undecided = not rebuild and any(one.counts.get("needs_rebuild") for one in statuses)
         return int(undecided or any(one.state == "blocked" for one in statuses))
 
@@ -49,7 +49,7 @@ def backfill(
             for error in outcome.errors:
                 print(f"error: {workflow.name}: {error}", file=sys.stderr)
             results[workflow.name] = {"success": not outcome.errors, **asdict(outcome)}
-            verdict = "failed" if outcome.errors else "range built" if chosen else "up to date"
+            verdict = "failed" if outcome.errors else "range built" if chosen else "fresh"
             for work in outcome.counts.keys() & {"encoded", "built", "converted"}:
                 verdict += f" ({outcome.counts[work]:,} {work})"
             lines.append(f"{workflow.name}: {verdict}")

@@ -1,5 +1,6 @@
 """`tensorkiln cache`: looking after an embedding cache."""
 
+import shlex
 from dataclasses import asdict
 from datetime import datetime
 from json import dumps
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 
+from tensorkiln.cli.embed import EmbedFlags
 from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
 from tensorkiln.core.checks import require_passed
 from tensorkiln.core.errors import InputError
@@ -15,7 +17,6 @@ from tensorkiln.core.progress import log
 from tensorkiln.core.settings import Device, Dtype
 from tensorkiln.core.wording import counted, listing, readable_bytes, some
 from tensorkiln.store.folder import Folder
-from tensorkiln.text.settings import EmbedSettings
 
 cache = App(name="cache", help="Look after an embedding cache.")
 Dir = Annotated[Path, Parameter(help="The cache folder.")]
@@ -29,7 +30,8 @@ def info(dir: Dir, /, *, json: JsonFlag = False) -> None:
     facts = summarise(_existing(dir))
     layout, model = facts["layout"], facts["model"] or {}
     lines = [
-        f"{dir}: {facts['rows']:,} ids of {facts['pipeline']}, {facts['tokens']:,} tokens of "
+        f"{dir}: a cache of {facts['pipeline']}, with {counted(facts['rows'], 'ids')} and "
+        f"{facts['tokens']:,} tokens of "
         f"{layout['width']:,} {layout['dtype']} values",
         f"model: {model.get('name')}" + (f" at {model['commit']}" if model.get("commit") else ""),
         *(f"  {name}: {dumps(one, ensure_ascii=False)}" for name, one in facts["identity"].items()),
@@ -50,12 +52,12 @@ def info(dir: Dir, /, *, json: JsonFlag = False) -> None:
 
 @cache.command
 def verify(dir: Dir, /, *, json: JsonFlag = False) -> None:
-    """Hold every stored byte against its checksum. Exits 1 and names the ids if any differs."""
+    """Check every stored byte against its checksum. Exits 1 and names the ids if any differs."""
     from tensorkiln.store.verify import verify
 
     found = verify(_existing(dir), mark=True)
-    checks = found.checks()
-    require_passed(f"{dir} is damaged. Mend it with `tensorkiln cache repair`.", checks)
+    checks, repairing = found.checks(), shlex.join(["tensorkiln", "cache", "repair", str(dir)])
+    require_passed(f"{dir} is damaged. Mend it with `{repairing}`.", checks)
     for check in checks:
         if not check.passed:
             log.warning("%s. `tensorkiln cache gc` removes them.", check.detail)
@@ -178,7 +180,7 @@ def tag(
     show(result, f"{dir}: {name!r} {verb[delete]} version {version}.", as_json=json)
 
 
-class AdoptFlags(EmbedSettings):
+class _AdoptFlags(EmbedFlags):
     out: Annotated[Path, Parameter(parse=False)] = Path()
 
 
@@ -187,7 +189,7 @@ def adopt(
     dir: Dir,
     /,
     *,
-    settings: Annotated[AdoptFlags, FLAGS],
+    settings: Annotated[_AdoptFlags, FLAGS],
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
 ) -> None:
@@ -225,7 +227,7 @@ def _existing(dir: Path) -> Folder:
 
 
 def _version_line(version: dict[str, Any]) -> str:
-    facts = [f"{version['rows']:,} ids", *(f"tag {name!r}" for name in version["tags"])]
+    facts = [counted(version["rows"], "ids"), *(f"tag {name!r}" for name in version["tags"])]
     if version["current"]:
         facts.append("current")
     elif version["replaced_at"]:

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -9,17 +10,22 @@ from tensorkiln.checkpoints.release import require_replaceable
 from tensorkiln.checkpoints.runs import choose_checkpoint
 from tensorkiln.checkpoints.settings import ConvertSettings
 from tensorkiln.checkpoints.status import status
-from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
+from tensorkiln.cli.output import FLAGS, OUT, DryRunFlag, JsonFlag, show
 from tensorkiln.core.wording import readable_bytes
 
 RecheckFlag = Annotated[
-    bool, Parameter(help="Hold a published folder to its checksums, even if no file looks changed.")
+    bool, Parameter(help="Check a published folder's checksums, even if no file looks changed.")
 ]
+
+
+class _ConvertFlags(ConvertSettings):
+    out_dir: Annotated[Path, OUT]
+    """The folder to publish."""
 
 
 def convert(
     *,
-    settings: Annotated[ConvertSettings, FLAGS],
+    settings: Annotated[_ConvertFlags, FLAGS],
     recheck: RecheckFlag = False,
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
@@ -41,7 +47,7 @@ def convert(
     done = convert_checkpoint(checkpoint, settings, recheck=recheck)
     headline = f"Published {out}" if done.converted else f"Nothing to do: {out} is fresh"
     lines = [
-        *map(str, done.checks),
+        *map(str, done.checks if done.converted else []),
         f"{headline}, from {checkpoint.folder.name}: {_contents(done.record)}.",
     ]
     show(

@@ -8,7 +8,7 @@ from tensorkiln.text.named_recipes import RECIPES
 from tensorkiln.text.settings import EmbedSettings
 
 
-class _EmbedFlags(EmbedSettings):
+class EmbedFlags(EmbedSettings):
     # A recipe's fields are flags already, so here it is only ever a name.
     recipe: str | None = Field(
         None,
@@ -19,7 +19,7 @@ class _EmbedFlags(EmbedSettings):
 
 def embed(
     *,
-    settings: Annotated[_EmbedFlags, FLAGS],
+    settings: Annotated[EmbedFlags, FLAGS],
     rebuild: RebuildFlag = False,
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
@@ -27,4 +27,5 @@ def embed(
     """Cache a text encoder's hidden states for prompts. Only what is missing is encoded."""
     from tensorkiln.text.pipeline import PROMPTS
 
-    update_cache(PROMPTS, settings, rebuild=rebuild, dry_run=dry_run, as_json=json)
+    note = " with the empty one"
+    update_cache(PROMPTS, settings, rebuild=rebuild, dry_run=dry_run, as_json=json, note=note)

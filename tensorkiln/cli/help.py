@@ -15,7 +15,10 @@ class RequiredFirst(DefaultFormatter):
 
     def __call__(self, console: Console, options: ConsoleOptions, panel: HelpPanel) -> None:
         entries = [
-            entry.copy(default=None) if entry.default in ("False", "[]") else entry
+            entry.copy(
+                default=None if entry.default in ("False", "[]") else entry.default,
+                metavar=entry.metavar and entry.metavar.removesuffix("|CHOICE"),
+            )
             for entry in panel.entries
         ]
         entries.sort(key=lambda entry: not (entry.positional_label or entry.required))

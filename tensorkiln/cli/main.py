@@ -9,12 +9,12 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
-from pydantic import ValidationError
 
 from tensorkiln import __version__
 from tensorkiln.cli.help import RequiredFirst
+from tensorkiln.cli.usage import usage_error
 from tensorkiln.core.checks import CheckError
-from tensorkiln.core.errors import InputError, KilnError, explained_os_errors
+from tensorkiln.core.errors import KilnError, explained_os_errors
 from tensorkiln.core.progress import forwarding_log
 from tensorkiln.core.quiet import quieten_libraries
 from tensorkiln.core.ranks import exit_with_launcher, rank
@@ -58,23 +58,14 @@ def _app() -> App:
     return app
 
 
-def _usage_error(error: CycloptsError) -> InputError:
-    if not isinstance(error.__cause__, ValidationError):
-        return InputError(str(error))
-    problems = []
-    for problem in error.__cause__.errors():
-        flag = "".join(f"--{str(name).replace('_', '-')}: " for name in problem["loc"][:1])
-        problems.append(flag + problem["msg"].removeprefix("Value error, "))
-    return InputError("\n".join(problems))
-
-
 def main(arguments: Sequence[str]) -> int:
+    app = _app()
     try:
         with forwarding_log(_print_log_line), explained_os_errors():
             try:
-                status = _app()(list(arguments), exit_on_error=False, print_error=False)
+                status = app(list(arguments), exit_on_error=False, print_error=False)
             except CycloptsError as error:
-                raise _usage_error(error) from error
+                raise usage_error(app, arguments, error) from error
         return status if isinstance(status, int) else 0
     except KilnError as error:
         report: dict[str, object] = {"error": str(error)}

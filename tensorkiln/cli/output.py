@@ -8,6 +8,9 @@ from cyclopts import Parameter
 
 FLAGS = Parameter(name="*")
 """Marks a settings class whose fields become the command's flags."""
+OUT = Parameter(alias="--out")
+"""Lets every command name its output as `embed` does."""
+
 JsonFlag = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
 DryRunFlag = Annotated[bool, Parameter(help="Say what would be done, and change nothing.")]
 

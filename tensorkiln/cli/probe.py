@@ -1,13 +1,13 @@
-"""`tensorkiln probe`"""
-
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 from pydantic import Field
 
-from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag, show
+from tensorkiln.cli.output import FLAGS, OUT, DryRunFlag, JsonFlag, show
 from tensorkiln.core.progress import log
+from tensorkiln.core.wording import counted
 from tensorkiln.probes.checks import item_checks, require_good
 from tensorkiln.probes.manifest import REPORT_FOLDER
 from tensorkiln.probes.plan import Plan, plan
@@ -17,7 +17,9 @@ from tensorkiln.probes.status import grouped
 from tensorkiln.probes.update import update
 
 
-class ProbeFlags(ProbeSettings):
+class _ProbeFlags(ProbeSettings):
+    output_root: Annotated[Path, OUT]
+    """The dataset's folder."""
     max_prompts: int | Literal["all"] = 10
     """N requires prompts 0 to N-1 of every family; `all` takes those that every family has."""
     families: Annotated[dict[str, Family], Parameter(parse=False)] = Field(default_factory=dict)
@@ -25,7 +27,7 @@ class ProbeFlags(ProbeSettings):
 
 def probe(
     *,
-    settings: Annotated[ProbeFlags, FLAGS],
+    settings: Annotated[_ProbeFlags, FLAGS],
     gpu: Annotated[list[str] | None, Parameter(help="Accepted, and has no effect.")] = None,
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
@@ -41,13 +43,15 @@ def probe(
                 log.warning("%s", line)
     result = _summary(outcome.plan) | {
         "built": [item.name for item in outcome.built],
+        "removed": outcome.removed,
         "published": outcome.published,
         "report": settings.output_root / REPORT_FOLDER,
         "checks": [asdict(check) for check in outcome.checks],
     }
     total, built = len(outcome.plan.wanted), len(outcome.built)
     lines = [
-        f"{settings.output_root}: {total:,} items, {built:,} built, {total - built:,} reused.",
+        f"{settings.output_root}: {counted(total, 'items')} "
+        f"({built:,} built, {total - built:,} reused, {len(outcome.removed):,} removed).",
         *grouped([item for item in outcome.plan.items if item.state == "waiting"]),
         f"Report: {result['report']}",
     ]
@@ -58,8 +62,15 @@ def _show_plan(planned: Plan, *, as_json: bool) -> None:
     require_prompts(planned)
     require_good(item_checks([item for item in planned.items if item.state == "absent"]))
     to_build = [item.name for item in planned.items if item.needs_build]
-    result = _summary(planned) | {"to_build": to_build, "up_to_date": is_published(planned)}
-    headline = f"Would build {len(to_build):,} of {len(planned.wanted):,} items."
+    result = _summary(planned) | {
+        "to_build": to_build,
+        "removed": planned.removed,
+        "up_to_date": is_published(planned),
+    }
+    headline = (
+        f"Would build {len(to_build):,} of {counted(len(planned.wanted), 'items')}, "
+        f"and remove {len(planned.removed):,}."
+    )
     show(result, "\n".join([headline, *grouped(planned.items)]), as_json=as_json)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +13,7 @@ from cyclopts import Parameter
 
 from tensorkiln.cli.output import show
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.settings import with_key_hint
 from tensorkiln.core.status import Status, status_or_blocked
 from tensorkiln.core.wording import some, suggestion
 
@@ -41,12 +44,23 @@ def named_workflows(project: Project, names: Sequence[str]) -> list[Workflow]:
     return [known[name] for name in dict.fromkeys(names or known)]
 
 
-def show_statuses(workflows: list[Workflow], *, as_json: bool) -> list[Status]:
-    statuses, lines = {one.name: status_or_blocked(one.status) for one in workflows}, []
+def show_statuses(project: Project, workflows: list[Workflow], *, as_json: bool) -> list[Status]:
+    from tensorkiln.project.file import FILE_NAME
+
+    entries = {name: entry for _, name, entry in project.entries}
+    statuses = {one.name: status_or_blocked(one.status) for one in workflows}
+    folder = os.path.relpath(
+        project.path.parent if project.path.name == FILE_NAME else project.path
+    )
+    where = "" if folder == "." else f" --project {shlex.quote(folder)}"
+    lines = []
     for name, status in statuses.items():
-        lines.append(f"{name}: {status.state}")
-        details = [*status.reasons, *([f"remedy: {status.remedy}"] if status.remedy else [])]
-        lines += [f"  {line}" for detail in details for line in detail.splitlines()]
+        command = f"tensorkiln backfill {name}"
+        remedy = (
+            [f"remedy: {status.remedy.replace(command, command + where)}"] if status.remedy else []
+        )
+        details = with_key_hint("\n".join([*status.reasons, *remedy]), entries[name])
+        lines += [f"{name}: {status.state}", *(f"  {line}" for line in details.splitlines())]
     result = {
         "fresh": all(status.state == "fresh" for status in statuses.values()),
         "pipelines": {name: asdict(status) for name, status in statuses.items()},

@@ -8,5 +8,5 @@ def status(*names: Names, project: ProjectFlag = Path(), json: JsonFlag = False)
     """Say what is fresh, missing or stale, and why. It changes nothing."""
     from tensorkiln.project.file import load_project
 
-    workflows = named_workflows(load_project(project), names)
-    show_statuses(workflows, as_json=json)
+    loaded = load_project(project)
+    show_statuses(loaded, named_workflows(loaded, names), as_json=json)

@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from tensorkiln.core.errors import KilnError
@@ -19,6 +20,17 @@ from tensorkiln.core.progress import log
 
 _POLL_SECONDS = 0.1
 _READY = b"!"
+_name = ContextVar("name", default="")
+
+
+@contextmanager
+def known_as(name: str) -> Iterator[None]:
+    """What waiting writers are told of this one, in place of its command line."""
+    _name.set(name)
+    try:
+        yield
+    finally:
+        _name.set("")
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
@@ -75,7 +87,7 @@ def _enter(path: Path, lock: int, team: str, first: Callable[[], object]) -> boo
                 "Mount the file system with flock support, or choose another folder."
             ) from error
         if try_lock(lock):
-            command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])[:300]
+            command = _name.get() or shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])[:300]
             name = f"{team} process {os.getpid()} on {socket.gethostname()} ({command})\n"
             os.pwrite(lock, b"?" + name.encode(errors="replace"), 0)
             first()

@@ -44,7 +44,8 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
         count = f"{done:,} of {counted(total, unit)}"
         if not 0 < done < total:
             return count
-        return f"{count}, {rate:,.1f}/s, {timedelta(seconds=round((total - done) / rate))} left"
+        left = timedelta(seconds=round((total - done) / rate))
+        return f"{count}, {rate:,.{1 if rate > 1 else 3}f}/s, {left} left"
 
     def log_line(count: int) -> None:
         nonlocal done, last_line

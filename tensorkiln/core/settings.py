@@ -1,5 +1,6 @@
 """The base of every settings class. One class gives a command's flags and its project keys."""
 
+import re
 from types import NoneType, UnionType
 from typing import Literal, get_args, get_origin
 
@@ -55,3 +56,15 @@ def _is_list(annotation: object) -> bool:
     """A list, or an optional one."""
     members = get_args(annotation) if get_origin(annotation) is UnionType else [annotation]
     return {get_origin(member) for member in members if member is not NoneType} == {list}
+
+
+def with_key_hint(message: str, settings: Settings) -> str:
+    """For a project's user, to whom a remedy's flag is a key of the entry."""
+    flags = re.findall(r"(?<!\S)--([a-z][\w-]*)", message)
+    keys = {flag: flag.replace("-", "_") for flag in flags}
+    hints = [
+        f"--{flag} is the key {key}"
+        for flag, key in keys.items()
+        if key in type(settings).model_fields
+    ]
+    return f"{message}\nIn the project file, {' and '.join(hints)}." if hints else message

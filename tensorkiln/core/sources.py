@@ -101,7 +101,7 @@ def _walk(
 def _why_nothing(path: Path, endings: tuple[str, ...]) -> str:
     kinds = ", ".join(sorted(ending for ending in endings if ending.count(".") == 1))
     if path.is_dir():
-        return f"this folder holds no file of these kinds: {kinds}. Check the path."
+        return f"this folder holds no file of these kinds: {kinds}. Add some, or check the path."
     if path.exists():
         return "this is a pipe or a device. Save its content to a file, and name that."
     if any(character in str(path) for character in "*?["):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorkiln.core.checks import Check
+from tensorkiln.core.wording import counted
 from tensorkiln.parity.decoder import Decoder, largest_difference, largest_magnitude
 from tensorkiln.parity.settings import ParitySettings
 
@@ -65,7 +66,7 @@ def generate_both_ways(
     error = largest_difference(torch.stack(cached_rows[:steps]), expected)
     limit = decoder.tolerance(largest_magnitude(expected))
     if parting is None:
-        detail = f"the same {steps} tokens with and without the cache; stopped on {cached.stop}"
+        detail = f"{counted(steps, 'tokens')}, the same without the cache; stopped on {cached.stop}"
         return cached, Check(name, error <= limit, detail, error, limit)
     only_rounding = error <= limit
     detail = f"cached and uncached tokens part at position {parting}"

@@ -44,7 +44,9 @@ class BadItemsError(CheckError):
 def describe_bad(checks: Sequence[Check]) -> str:
     failed = [check for check in checks if check.blocks]
     count = len({name for check in failed for name in check.offenders})
-    headline = f"{counted(count, 'bad items')}. Nothing was published, and the good ones are kept."
+    headline = (
+        f"{counted(count, 'items')} bad or missing. Nothing was published; the rest are kept."
+    )
     return "\n  ".join([headline, *(line for c in failed for line in c.detail.split("\n"))])
 
 
@@ -63,7 +65,7 @@ def item_checks(items: Sequence[Item]) -> list[Check]:
             absent[item.family, item.reason].append(item)
     for (family, reason), group in absent.items():
         prompts = some([item.prompt_id for item in group], most=20)
-        problem = f"{family} has {reason} for prompt {prompts}. Lower max_prompts, or use `all`."
+        problem = f"{family} has {reason} for prompt {prompts}. Lower --max-prompts, or use `all`."
         found["snapshots_present"] |= {item.name: problem for item in group}
     return [_check(name, problems) for name, problems in found.items()]
 

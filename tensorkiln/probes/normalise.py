@@ -59,7 +59,7 @@ def normalise(
         )
     if absent := [str(place) for place in wanted if place not in records]:
         problems["records_complete"] = (
-            f"has no record for {_first(absent)}. Record it again, or lower chunks or steps."
+            f"has no record for {_first(absent)}. Record it again, or lower --chunks or --steps."
         )
     if odd := [f"{p} is {_kind(r)}" for p, r in snapshot.records.items() if p not in usable]:
         expected = list(shape) if usable else "[tokens, width]"

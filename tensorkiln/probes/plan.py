@@ -67,6 +67,13 @@ class Plan:
     def wanted(self) -> list[Item]:
         return [item for item in self.items if item.state != "waiting"]
 
+    @property
+    def removed(self) -> list[str]:
+        """The items that the manifest lists, and that are no longer wanted."""
+        entries = self.manifest["inventory"] if self.manifest else []
+        listed = {Item(entry["family"], entry["prompt_id"], []).name for entry in entries}
+        return sorted(listed - {item.name for item in self.wanted})
+
     def vouch(self, path: Path, checksum: str) -> None:
         """Spare the next plan from reading a file that was only renamed since its checksum."""
         entry = {"stamp": stamp_before_reading(path), "digest": checksum}

@@ -96,7 +96,7 @@ class ProbeSettings(Settings):
         if REPORT_FOLDER in self.families:
             raise ValueError(f"`{REPORT_FOLDER}` is the report's folder: rename that family")
         if not self.every_family():
-            raise ValueError("give at least one of self_root, causal_root and hy_root")
+            raise ValueError("give at least one of --self-root, --causal-root and --hy-root")
         return self
 
     def every_family(self) -> dict[str, Family]:

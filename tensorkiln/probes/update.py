@@ -14,6 +14,7 @@ from tensorkiln.probes.settings import ProbeSettings
 class Outcome:
     plan: Plan
     built: list[Item]
+    removed: list[str]
     published: bool
     checks: list[Check]
 
@@ -30,7 +31,9 @@ def build_needed(plan: Plan, items: list[Item]) -> list[Item]:
 
 def update(settings: ProbeSettings) -> Outcome:
     with writing(settings) as plan:
-        built = build_needed(plan, plan.wanted)
+        built, removed = build_needed(plan, plan.wanted), plan.removed
         published = publish(plan)
         report(plan)
-    return Outcome(plan, built, published, item_checks(plan.wanted) + dataset_checks(plan.wanted))
+    return Outcome(
+        plan, built, removed, published, item_checks(plan.wanted) + dataset_checks(plan.wanted)
+    )

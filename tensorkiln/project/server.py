@@ -7,23 +7,20 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from contextlib import suppress
 
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import stamp
 from tensorkiln.core.locks import opened_lock, try_lock
 from tensorkiln.core.progress import log
+from tensorkiln.core.records import Json
+from tensorkiln.project.client import HOST, ended_runs, reload
 from tensorkiln.project.file import ENVIRONMENT_VARIABLE, Project, load_project
 from tensorkiln.project.home import dagster_home
 
-HOST = "127.0.0.1"
 _LOG = "ui.log"
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 _STOP_SECONDS = 30
-_RELOAD = (
-    'mutation { reloadRepositoryLocation(repositoryLocationName: "tensorkiln") { __typename } }'
-)
 
 
 def serve(project: Project, port: int) -> None:
@@ -36,8 +33,10 @@ def serve(project: Project, port: int) -> None:
     }
     with opened_lock(project.state / "ui.lock") as lock:
         if not try_lock(lock):
-            raise InputError(f"`tensorkiln ui` is already serving {project.path}. Use that one.")
+            address = os.pread(lock, 100, 0).decode()
+            raise InputError(f"`tensorkiln ui` is already serving {project.path}, at {address}.")
         _require_free(port)
+        os.ftruncate(lock, os.pwrite(lock, f"http://{HOST}:{port}".encode(), 0))
         workspace = project.state / "workspace.yaml"
         module = {"module_name": "tensorkiln.workspace", "location_name": "tensorkiln"}
         workspace.write_text(json.dumps({"load_from": [{"python_module": module}]}))
@@ -65,34 +64,36 @@ def serve(project: Project, port: int) -> None:
 
 
 def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> None:
-    ready, loaded = False, stamp(project.path)
+    loaded, told = stamp(project.path), None
     while process.poll() is None:
         time.sleep(_POLL_SECONDS)
-        if not ready and (ready := _ask(port, "{ version }")):
-            log.info("The UI is at http://%s:%s. Stop it with Ctrl-C.", HOST, port)
-        if ready and (now := stamp(project.path)) != loaded:
+        if (ended := ended_runs(port)) is None:
+            continue
+        if told is None:
+            log.info("The UI is at http://%s:%s/asset-groups. Stop it with Ctrl-C.", HOST, port)
+            told = set(ended)
+        for run_id in ended.keys() - told:
+            _tell(ended[run_id], port)
+            told.add(run_id)
+        if (now := stamp(project.path)) != loaded:
             loaded = now
             try:
                 load_project(project.path)
             except InputError as error:
-                log.warning("%s", error)
+                log.warning("%s\nUntil then, the UI keeps what it has loaded.", error)
             else:
                 log.info("Loading the edited %s", project.path.name)
-                _ask(port, _RELOAD)
+                reload(port)
     raise KilnError(
         f"Dagster stopped with status {process.returncode}. See {project.state / _LOG}."
     )
 
 
-def _ask(port: int, query: str) -> bool:
-    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"http://{HOST}:{port}/graphql", body, headers)
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with without_proxy.open(request, timeout=120):
-            return True
-    except OSError:
-        return False
+def _tell(run: Json, port: int) -> None:
+    if run["status"] == "FAILURE":
+        log.warning("%s failed: http://%s:%s/runs/%s", run["jobName"], HOST, port, run["runId"])
+    else:
+        log.info("%s succeeded.", run["jobName"])
 
 
 def _require_free(port: int) -> None:

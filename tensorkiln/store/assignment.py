@@ -95,11 +95,11 @@ def locate(
     """Add to rows with units where each can be copied from. Also their units, and those files."""
     sound = inventory.of(identity)
     own = same_rows(rows, sound, "unit", "key")
-    usable = pa.concat_tables([sound, inventory.of(identity, damaged=True)])
+    usable = pa.concat_tables([sound, inventory.salvageable(identity, layout)])
     copies = own if not own.null_count else pc.coalesce(own, positions(rows, usable, "key"))
     for name in PLACE_COLUMNS.names:
         rows = rows.append_column(name, usable[name].take(copies))
-    names = set(rows["file"].unique().drop_null().to_pylist()) - inventory.damaged
+    names = set(rows["file"].unique().drop_null().to_pylist()) - inventory.damaged.keys()
     files = {name: inventory.shards[name]["bytes"] for name in sorted(names)}
     encoding = units.encoding_rows(rows)
     rows = rows.append_column(

@@ -39,7 +39,7 @@ def build_units(
     require_space(folder.root, sum(unit.bytes for unit in units))
     folder.staging.mkdir(parents=True, exist_ok=True)
     builder = Builder(folder, plan, partial(pipeline.load_encoder, plan.job, settings))
-    shown = progress("Encoding", sum(unit.rows for unit in units), pipeline.noun)
+    shown = progress("Building", sum(unit.rows for unit in units), pipeline.noun)
     with nullcontext(lambda _: None) if rank() else shown as advance:
         for wave in waves:
             _build_wave(folder, plan, builder, wave, advance)

@@ -51,10 +51,10 @@ def require_few_removed(settings: CacheSettings, removed: pa.Table, published: i
     raise InputError(
         listing(
             f"This would remove {len(removed):,} of the {published:,} ids in {settings.out}, "
-            f"and max_removed is {limit:,}. They came from:",
+            f"and --max-removed is {limit:,}. They came from:",
             [f"{one['values'] or 'an unknown file'}: {one['counts']:,} ids" for one in origins],
         )
-        + f"\nRestore those files, or set max_removed to {len(removed)} to go ahead."
+        + f"\nRestore those files, or set --max-removed to {len(removed)} to go ahead."
     )
 
 

@@ -3,14 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.records import Json
 from tensorkiln.store.arrow_files import map_table, write_table
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.plan import Plan
-from tensorkiln.store.rows import MEASURE_COLUMNS, PLACE_COLUMNS, TEXT, table_of
+from tensorkiln.store.rows import (
+    MEASURE_COLUMNS,
+    PLACE_COLUMNS,
+    TEXT,
+    Layout,
+    numbers,
+    table_of,
+    values,
+)
 from tensorkiln.store.shards import SHARD_NAME, read_shard
 
 _COLUMNS = pa.schema(
@@ -24,8 +34,8 @@ class Inventory:
     """Newest unit first."""
     shards: dict[str, dict[str, Any]]
     """File name -> its `unit`, `bytes`, the digest of its `identity`, and its `check`."""
-    damaged: set[str]
-    """Shards that no version may use. Their rows may still be copied, each by its checksum."""
+    damaged: dict[str, int]
+    """Shards that no version may use, with the size that they have now."""
 
     def of(self, identity: dict[str, Any], *, damaged: bool = False) -> pa.Table:
         """The rows of this identity in sound shards, or else those in damaged ones."""
@@ -36,6 +46,13 @@ class Inventory:
             if shard["identity"] == digest and (name in self.damaged) == damaged
         ]
         return self.rows if len(names) == len(self.shards) else in_files(self.rows, names)
+
+    def salvageable(self, identity: Json, layout: Layout) -> pa.Table:
+        """The rows in damaged shards whose bytes are still there. A checksum decides on each."""
+        rows = self.of(identity, damaged=True)
+        ends = numbers(rows["offset"]) + numbers(rows["length"]) * layout.token_bytes
+        sizes = np.fromiter((self.damaged[name] for name in values(rows["file"])), np.int64)
+        return rows.filter(pa.array(ends <= sizes))
 
 
 def in_files(rows: pa.Table, names: list[str]) -> pa.Table:
@@ -74,7 +91,9 @@ def take_inventory(folder: Folder, *, save: bool) -> Inventory:
     if save and shards != about["shards"]:
         write_table(folder.inventory, rows, {"shards": shards}, folder.staging)
     cut = {name for name, shard in shards.items() if shard["bytes"] != sizes[name]}
-    return Inventory(rows, shards, cut | marked_damaged(folder))
+    return Inventory(
+        rows, shards, {name: sizes.get(name, 0) for name in cut | marked_damaged(folder)}
+    )
 
 
 def unused_unit(folder: Folder, inventory: Inventory, plan: Plan | None) -> int:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorkiln.core.atomic import remove
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import Digests, digest_json
 from tensorkiln.core.hub import model_stamps
 from tensorkiln.core.records import Json
@@ -59,6 +60,8 @@ def plan_cache(
 
     earlier = read_plan(folder, verify=True)
     latest = earlier or published
+    if latest and latest.pipeline != pipeline.name:
+        raise InputError(f"{folder.root} is a cache of {latest.pipeline}. Choose another folder.")
     survey = take_survey(pipeline, settings, latest.job if latest else {}, dry_run=dry_run)
     # A plan that already has this identity is a rebuild that was asked for and not finished.
     resumes = earlier and earlier.identity == survey.identity
@@ -103,7 +106,9 @@ def make_plan(
     next_unit = unused_unit(folder, inventory, earlier)
     resumable = earlier if earlier and earlier.identity == survey.identity else None
     known = known_rows(folder, survey, inventory, resumable, settings)
-    rows, refused = assign(_wanted(survey, published, settings), known, survey, settings, next_unit)
+    rows = _wanted(survey, published, settings)
+    kept = len(rows) - len(survey.rows)
+    rows, refused = assign(rows, known, survey, settings, next_unit)
     pa.default_memory_pool().release_unused()
     max_skipped = settings.max_skipped if settings.on_error == "skip" else None
     if survey.refuse_early:
@@ -124,7 +129,7 @@ def make_plan(
         files=files,
         damaged=sorted(inventory.damaged),
         changes=_changes(rows, survey, published, settings),
-        counts=survey.counts,
+        counts=survey.counts | {"kept": kept},
         skipped=survey.skipped + refused,
         max_skipped=max_skipped,
         index=not settings.skip_index,

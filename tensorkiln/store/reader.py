@@ -75,7 +75,16 @@ class Cache:
         """The tensor of this id; KeyError if it has none."""
         return self._read(self._view.entry(str(id)))
 
-    __getitem__ = get
+    def __getitem__(self, id: str | int) -> torch.Tensor:
+        try:
+            return self.get(id)
+        except KeyError as error:
+            if isinstance(id, int):
+                error.add_note(
+                    "A Cache is indexed by id, not by position. To load batches, use "
+                    "DataLoader(list(cache), batch_size=N, collate_fn=cache.batch)."
+                )
+            raise
 
     def by_prompt(self, text: str) -> torch.Tensor:
         """The tensor of exactly this text; KeyError if no id has it."""
@@ -109,8 +118,8 @@ class Cache:
         depends on seed and id alone, so all caches, ranks and workers agree on it.
         """
         names = [str(id) for id in ids]
-        if not names:
-            raise ValueError("A batch needs at least one id.")
+        if not names or isinstance(ids, str):
+            raise ValueError("A batch needs a list of at least one id.")
         if dropout:
             names = self._after_dropout(names, dropout, seed)
         tensors = [self.get(name) for name in names]

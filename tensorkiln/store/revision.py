@@ -99,7 +99,8 @@ def publish_revision(folder: Folder, built: Plan) -> Catalogue:
 
 def _with_unlisted_shards(folder: Folder, inventory: Inventory, catalogue: Catalogue) -> Inventory:
     """A shard whose header is damaged still has good rows, and the catalogue knows where."""
-    names = (catalogue.files.keys() & folder.shard_sizes().keys()) - inventory.shards.keys()
+    sizes = folder.shard_sizes()
+    names = (catalogue.files.keys() & sizes.keys()) - inventory.shards.keys()
     if not names:
         return inventory
     rows = in_files(catalogue.rows.select(inventory.rows.column_names), list(names))
@@ -107,7 +108,7 @@ def _with_unlisted_shards(folder: Folder, inventory: Inventory, catalogue: Catal
     return Inventory(
         pa.concat_tables([inventory.rows, rows]),
         inventory.shards | dict.fromkeys(names, entry),
-        inventory.damaged | names,
+        inventory.damaged | {name: sizes[name] for name in names},
     )
 
 

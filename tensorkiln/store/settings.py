@@ -29,6 +29,6 @@ class CacheSettings(RowSettings):
     prune: bool = False
     """Remove the ids that the sources no longer have."""
     max_removed: NonNegativeInt | Literal["auto"] | None = None
-    """Stop rather than remove more ids. Auto: a quarter of them, and at least 1,000."""
+    """Stop rather than remove more ids. Auto: a quarter, and at least 1,000. Default: no limit."""
     skip_index: bool = False
     """Write no index.json. For very large caches that are read only through `Cache`."""

@@ -15,6 +15,7 @@ from tensorkiln.core.ranks import launch_id, rank
 from tensorkiln.core.wording import listing
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
+from tensorkiln.store.inventory import unsound_files
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.plan import Plan, pending_units, read_plan, read_receipt, refused_rows
 from tensorkiln.store.planner import current_plan, inputs_digest, plan_cache
@@ -54,6 +55,8 @@ def update(
     started, folder = time.monotonic(), Folder(settings.out)
     if dry_run and rank():
         return None
+    if not rank() and (lost := unsound_files(folder, folder.record("head").get("files", {}))):
+        log.warning(listing("These shards are damaged or gone:", sorted(lost)))
     if plan := fresh_plan(pipeline, settings):
         result = forecast(pipeline, folder, plan)
     elif dry_run:

@@ -86,6 +86,7 @@ def _with_keys(prompts: pa.Table) -> pa.Table:
 
 
 def _measure(tokenizer: Tokenizer, recipe: Recipe, rows: pa.Table) -> list[tuple[int, str | None]]:
+    tokenizer.require_room_for_prompts()
     measures, truncated, controlling = [], [], []
     note = json.dumps({"truncated": True})
     with progress("Tokenising", len(rows), "prompts") as advance:

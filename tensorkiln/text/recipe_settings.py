@@ -16,7 +16,7 @@ class RecipeSettings(Settings):
     template: str | None = None
     """chat, none, or a text with {} for the prompt. Default: chat, if the tokenizer has one."""
     template_arguments: dict[str, bool | int | str] | None = None
-    """Variables for the chat template. Default: enable_thinking is true."""
+    """Variables for the chat template, each as --template-arguments.NAME VALUE."""
     system: str | None = None
     """A system message before each prompt."""
     clean: Literal["none", "wan"] | None = None
@@ -26,7 +26,8 @@ class RecipeSettings(Settings):
     max_length: PositiveInt | None = None
     """The most tokens of a prompt, template included. Default: 4096, if the model can."""
     truncate: Literal["tail", "prompt", "error"] | None = None
-    """What a longer prompt loses: its last tokens (default), or the end of its own text only."""
+    """A longer prompt loses its last tokens (tail, the default) or the end of its own text
+    (prompt), or is refused (error)."""
     padding: Literal["none", "masked", "unmasked"] | None = None
     """Pad to max-length and store the pads' states too. Unmasked pads change the real tokens."""
     layer: list[int] | None = None

@@ -46,6 +46,14 @@ class Tokenizer:
     def has_control_token(self, text: str) -> bool:
         return self._controls.search(text) is not None
 
+    def require_room_for_prompts(self) -> None:
+        one, other = self(["a", "b"])
+        if one.truncated and one.ids == other.ids:
+            raise InputError(
+                f"The template takes all {self._recipe.max_length:,} tokens, so every prompt would "
+                "get the same tensor. Raise --max-length."
+            )
+
     def doubles_bos(self) -> bool:
         """As with Llama 3, Gemma and Mistral, whose chat templates write their own."""
         [ids] = self._encode(self._render(["a"]))

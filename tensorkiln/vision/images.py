@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageSequence, PngImagePlugin, UnidentifiedImageError
 
+from tensorkiln.core.wording import first_line
 from tensorkiln.vision.preprocessing import (
     MAX_SOURCE_PIXELS,
     UnreadableError,
@@ -103,7 +104,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except (UnreadableError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        raise UnreadableError(getattr(error, "strerror", None) or str(error)) from error
+        reason = getattr(error, "strerror", None) or f"damaged or cut short: {first_line(error)}"
+        raise UnreadableError(reason) from error
 
 
 def _orientation(image: Image.Image) -> int:

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 _NO_CONTENT = "unreadable"
 _FILES_AT_ONCE = 256
-_WILL_FAIL = "The good files will be encoded and kept, but these will stop the publish:"
+_WILL_FAIL = "These files cannot be used. A run encodes the others, but does not publish:"
 
 
 def _stamps(settings: MediaSettings) -> Stamps:
@@ -67,8 +67,8 @@ def _survey(settings: MediaSettings, memory: Memory) -> Survey:
 
         measures = _each(one, rows.select(["key", "source"]).to_pylist(), "Reading headers")
         reasons = [measure.reason for measure in measures if isinstance(measure, Refusal)]
-        if (problems_so_far := sources.problems + reasons) and settings.on_error == "fail":
-            log.warning(listing(_WILL_FAIL, problems_so_far))
+        if (so_far := sources.problems + reasons) and settings.on_error == "fail":
+            log.warning(listing(_WILL_FAIL, so_far))
         return measures
 
     return Survey(

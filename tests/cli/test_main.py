@@ -26,7 +26,10 @@ print(sorted({{"torch", "transformers", "dagster"}} & set(sys.modules)))
     ("arguments", "message"),
     [
         (["embd"], "embed"),
-        (["embed", "--model", "m"], "--out"),
+        (["embed", "--model", "m"], "--out is missing"),
+        (["embed", "--model", "m", "--prompt", "p"], "no flag --prompt. Did you mean --prompts?"),
+        (["convert", "--ckpt_path", "gone", "--out", "o"], "gone: no such folder"),
+        (["probe", "--hy-root", "gone", "--out", "o"], "gone is not a folder"),
         (["embed", "--model", "m", "--out", "o", "--prompts", "p", "--device", "tpu"], "cuda"),
         (["embed", "--model", "m", "--out", "o", "--prompts", "p", "--shard_size", "x"], "--shard"),
         (["embed", "--model", "m", "--out", "o", "--prompts", "nothing-*.csv"], "matches no file"),

@@ -42,6 +42,10 @@ class ProjectFolder:
         job = self.definitions.resolve_job_def(job)
         return job.execute_in_process(quiet, self.instance, raise_on_error=False, tags=tags)
 
+    def launch(self, request):
+        """As the daemon does."""
+        return self.execute(request.job_name, request.tags | {"dagster/run_key": request.run_key})
+
     def tick(self, name):
         """One look by the pipeline's sensor, whose cursor is kept as the daemon would keep it."""
         definitions = self.definitions
@@ -57,7 +61,7 @@ class ProjectFolder:
         runs = []
         while requests := self.tick(name).run_requests:
             [request] = requests
-            runs.append((request.job_name, self.execute(request.job_name, request.tags).success))
+            runs.append((request.job_name, self.launch(request).success))
             assert len(runs) < 12, "the sensor is in a loop"
         return runs
 

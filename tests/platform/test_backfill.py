@@ -161,3 +161,12 @@ def test_a_dry_run_fails_where_the_backfill_would(project, train, cli, tiny_mode
 def test_the_definitions_load_without_a_warning(project, train):
     with warnings.catch_warnings(action="error", category=dg.BetaWarning):
         assert project.definitions.resolve_job_def("train_build")
+
+
+def test_remedies_work_where_they_are_printed(project, train, cli, monkeypatch):
+    monkeypatch.chdir(project.root.parent)
+    assert "backfill train --project 'my project'" in cli("status", "--project", project.root).out
+    (project.root / "prompts/b.jsonl").write_text('{"id": "x", "prompt": null}')
+    hint = "--on-error is the key on_error"
+    assert hint in cli("status", "--project", project.root).out
+    assert hint in backfill(project, status=1)["errors"][0]

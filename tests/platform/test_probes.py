@@ -94,13 +94,13 @@ def test_the_sensor_waits_for_whole_prompts_and_keeps_to_its_plan(project, recor
     assert "No prompt has a snapshot in every family" in project.tick("probes").skip_message
     record(0)
     [planning] = project.tick("probes").run_requests
-    assert project.execute(planning.job_name, planning.tags).success
+    assert project.launch(planning).success
 
     [half_written] = record(1)
     half_written.write_bytes(b"PK")
     for _ in range(3):
         [request] = project.tick("probes").run_requests
-        assert project.execute(request.job_name, request.tags).success
+        assert project.launch(request).success
     assert ProbeDataset(project.root / "out").prompt_ids == [0]
 
     record(1)

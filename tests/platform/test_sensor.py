@@ -73,7 +73,7 @@ def test_a_file_being_copied_is_left_until_it_is_quiet(project, train, monkeypat
 
 def test_a_file_that_arrives_during_a_sequence_waits_for_the_next(project, train, tiny_model):
     [plan] = project.tick("train").run_requests
-    project.execute(plan.job_name, plan.tags)
+    project.launch(plan)
     write_prompts(project.root / "prompts/b.jsonl", {"x": "a yak"})
     assert project.settle("train") == [BUILD, PLAN, BUILD]
     assert_holds(Cache(project.root / "cache"), tiny_model(), PROMPTS | {"x": "a yak"})

@@ -30,9 +30,9 @@ def serving(root, tmp_path, python=sys.executable):
         wait_for(lambda: not ui.members(), "Dagster to stop")
 
 
-def staleness(address):
-    query = '{ assetNodeOrError(assetKey: {path: ["train", "cache"]}) '
-    query += "{ ... on AssetNode { staleStatus } } }"
+def staleness(address, asset="cache", partition=None):
+    query = f'{{ assetNodeOrError(assetKey: {{path: ["train", "{asset}"]}}) '
+    query += f"{{ ... on AssetNode {{ staleStatus(partition: {json.dumps(partition)}) }} }} }}"
     body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
     with urllib.request.urlopen(
         urllib.request.Request(f"{address}/graphql", body, headers)
@@ -57,7 +57,8 @@ def test_a_dropped_file_becomes_a_tensor_across_a_restart(project, train, tiny_m
     write_prompts(project.root / "prompts/b.jsonl", {"x": "a yak"})
     with serving(project.root, tmp_path) as address:
         wait_for(lambda: published(project, "x") and idle(project), "the dropped file")
-        assert staleness(address) == "FRESH"
+        assert staleness(address) == staleness(address, "shards", "0") == "FRESH"
+        wait_for(lambda: "train_build succeeded" in (tmp_path / "ui.log").read_text(), "the news")
         runs = [(run.job_name, run.status) for run in reversed(project.instance.get_runs())]
         assert runs == [
             (job, dg.DagsterRunStatus.SUCCESS) for job in ["train_plan", "train_build"] * 2

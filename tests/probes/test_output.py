@@ -59,7 +59,7 @@ def test_gpu_has_no_effect(probe, flag):
 
 def test_with_a_number_a_missing_snapshot_is_an_error(probe):
     error = probe(max_prompts=None, status=2).err  # the default is ten
-    assert "runs/prompt_*.pt for prompt 2, 3, 4, 5, 6, 7, 8, 9. Lower max_prompts" in error
+    assert "runs/prompt_*.pt for prompt 2, 3, 4, 5, 6, 7, 8, 9. Lower --max-prompts" in error
     assert not (OUT / "manifest.json").exists()
     assert probe().json["built"] == []
 
@@ -140,3 +140,9 @@ def test_everything_follows_the_umask(probe):
     finally:
         os.umask(before)
     assert {path.stat().st_mode & 0o777 for path in OUT.rglob("*")} == {0o664, 0o775}
+
+
+def test_items_that_leave_the_dataset_are_counted(probe):
+    assert probe().json["removed"] == []
+    assert probe("--dry-run", hy_root=None).json["removed"] == NAMES[4:]
+    assert probe(hy_root=None).json["removed"] == NAMES[4:]

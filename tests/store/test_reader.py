@@ -83,3 +83,11 @@ def test_what_is_not_there_is_explained(cache, tmp_path):
         Cache(tmp_path / "elsewhere")
     with pytest.raises(KilnError, match=cache.version):
         Cache(tmp_path / "cache", version="../head")
+
+
+def test_a_position_is_no_id_and_one_id_is_no_batch(toy):
+    toy.update({"f": "fox", "o": "owl"})
+    with pytest.raises(KeyError, match=r"collate_fn=cache\.batch"):
+        Cache(toy.root)[0]
+    with pytest.raises(ValueError, match="a list"):
+        Cache(toy.root).batch("fo")

@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from tensorkiln import Cache
 from tensorkiln.text import encoder
+from tests.store.toy import Toy
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 
@@ -190,3 +191,23 @@ def test_ranks_share_the_units_and_any_number_resumes(embed, tiny_model, tmp_pat
     (tmp_path / "cache" / min(shards(tmp_path))).unlink()
     assert embed(None, "--shard-size", 2).json["shards"] == 1
     assert_holds(Cache(tmp_path / "cache"), tiny_model(), prompts)
+
+
+def test_a_dry_run_counts_the_rows_that_a_cut_shard_has_lost(embed, tmp_path):
+    embed(PROMPTS)
+    [shard] = (tmp_path / "cache").glob("*.safetensors")
+    os.truncate(shard, shard.stat().st_size - 1)
+    forecast = embed(None, "--dry-run")
+    assert shard.name in forecast.err
+    assert forecast.json["encoded"] == embed(None).json["encoded"] == 1
+
+
+def test_ids_that_the_sources_lack_are_counted(embed):
+    embed(PROMPTS)
+    assert embed({"fox": PROMPTS["fox"]}).json["kept"] == len(PROMPTS) - 1
+    assert embed(None, "--prune").json["kept"] == 0
+
+
+def test_a_cache_of_another_pipeline_is_refused(embed, tmp_path):
+    Toy(tmp_path / "cache").update({"a": "ant"})
+    assert "is a cache of toy" in embed(PROMPTS, "--rebuild", status=2).err

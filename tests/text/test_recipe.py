@@ -148,3 +148,8 @@ def test_a_hub_model_is_pinned_and_equals_its_local_copy(embed, tmp_path, monkey
     assert embed({"b": "a fox"}, "--layer", 2, model=SMOL).json["encoded"] == 0
     folder = hf_hub_download(SMOL, "config.json").removesuffix("config.json")
     assert embed({"c": "a fox"}, "--layer", -29, model=folder).json["encoded"] == 0
+
+
+def test_a_template_that_leaves_no_room_for_the_prompt_is_refused(embed, tmp_path):
+    assert "the same tensor" in embed(PROMPTS, "--max-length", 16, status=2).err
+    assert not (tmp_path / "cache/index.json").exists()

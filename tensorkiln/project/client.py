@@ -1,0 +1,37 @@
+"""Asking the project's own web server, through its GraphQL API."""
+
+import json
+import urllib.request
+
+from tensorkiln.core.records import Json
+
+HOST = "127.0.0.1"
+_ENDED_RUNS = """{
+  runsOrError(filter: {statuses: [SUCCESS, FAILURE]}, limit: 20) {
+    ... on Runs { results { runId jobName status } }
+  }
+}"""
+_RELOAD = (
+    'mutation { reloadRepositoryLocation(repositoryLocationName: "tensorkiln") { __typename } }'
+)
+
+
+def ended_runs(port: int) -> dict[str, Json] | None:
+    """The latest, by id. None while the server does not answer."""
+    runs = (_ask(port, _ENDED_RUNS).get("runsOrError") or {}).get("results")
+    return None if runs is None else {run["runId"]: run for run in runs}
+
+
+def reload(port: int) -> None:
+    _ask(port, _RELOAD)
+
+
+def _ask(port: int, query: str) -> Json:
+    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"http://{HOST}:{port}/graphql", body, headers)
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with without_proxy.open(request, timeout=120) as reply:
+            return json.load(reply).get("data") or {}
+    except (OSError, ValueError):
+        return {}
