@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-sglang lint gpu
+.PHONY: install demo test test-oldest test-sglang lint gpu
 
 install: $(INSTALLED)
 
@@ -21,6 +21,16 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-oldest: .venv-oldest/.installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist worksteal
+
+# Each dependency at the floor of its range.
+.venv-oldest/.installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' $< > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[dev]'
+	touch $@
 
 test-sglang: install .venv-sglang/.installed
 	$(BIN)/pytest -rP tests/sglang_backend/real_engine.py

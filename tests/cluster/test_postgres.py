@@ -14,7 +14,7 @@ from tests.cluster.servers import postgres_server
 from tests.platform.processes import started, wait_for
 from tests.tiny import PROMPTS, assert_holds
 
-MANUAL = Path(__file__).parents[2] / "docs/scale.md"
+MANUAL = Path(__file__).parents[2] / "docs/operations.md"
 
 
 @pytest.fixture

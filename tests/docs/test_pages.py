@@ -2,22 +2,18 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import yaml
 
 import tensorkiln
-from tensorkiln.cli.main import _app
+from tensorkiln.cli.main import COMMANDS, _app
 from tensorkiln.project.schema import ProjectFile
+from tests.docs.pages import PAGES, ROOT, blocks
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    return [block for page in PAGES for block in pattern.findall(page.read_text())]
+CACHE_COMMANDS = ["info", "verify", "repair", "gc", "tag", "adopt"]
+# Those of pip, torchrun and Dagster.
+OTHERS = {"--no-deps", "--nproc-per-node", "--select", "--partition-range", "--all", "--noprompt"}
 
 
 def anchors(page):
@@ -35,7 +31,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_command_lines_parse():
-    lines = "\n".join(blocks("(?:sh|bash|console)")).replace("\\\n", " ")
+    lines = "\n".join(line for one in blocks(*PAGES) if one.language == "sh" for line in one.lines)
     commands = re.findall(r"(?:^|-m )tensorkiln (.*)", lines, re.MULTILINE)
     assert len(commands) > 10
     for command in commands:
@@ -43,12 +39,29 @@ def test_command_lines_parse():
 
 
 def test_project_files_are_valid():
-    examples = [yaml.safe_load(block) for block in blocks("yaml") if "dagster.yaml" not in block]
+    texts = [block.text for block in blocks(*PAGES) if block.language == "yaml"]
+    examples = [yaml.safe_load(text) for text in texts if "dagster.yaml" not in text]
     assert len(examples) > 4
     for example in examples:
         ProjectFile.model_validate(example)
 
 
 def test_the_public_api_is_listed():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/formats.md").read_text()
     assert all(f"`{name}`" in page and getattr(tensorkiln, name) for name in tensorkiln.__all__)
+
+
+def test_every_flag_that_is_named_exists():
+    app = _app()
+    commands = [*(app[name] for name in COMMANDS), *(app["cache"][name] for name in CACHE_COMMANDS)]
+    ours = {
+        name
+        for command in commands
+        if command.default_command
+        for argument in command.assemble_argument_collection()
+        for name in argument.names
+    }
+    for page in PAGES:
+        if page.stem not in ("benchmarks", "operations"):
+            named = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text()))
+            assert named - ours <= OTHERS, page.name
