@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 
 import pytest
@@ -16,6 +17,7 @@ from tensorkiln.store.recovery import published_catalogue
 from tensorkiln.store.update import fresh_plan
 from tensorkiln.store.verify import verify
 from tensorkiln.vision.demo import write_demo
+from tests.store.test_upkeep import stop_after_one_unit
 from tests.store.toy import contents, flip_bit, place_of
 from tests.tiny import PROMPTS, assert_holds
 
@@ -25,6 +27,10 @@ ROWS = {"a": "ant", "b": "bear", "c": "camel", "d": "donkey", "e": "echidna", "f
 def failed(run):
     checks = run.json["checks"]
     return {check["name"]: check["offenders"] for check in checks if not check["passed"]}
+
+
+def flip_word(path, word):
+    flip_bit(path, path.read_bytes().index(word))
 
 
 @pytest.mark.parametrize(
@@ -219,6 +225,95 @@ def test_verify_sees_a_flipped_bit_in_the_catalogue_and_the_index(toy, cli):
         Cache(toy.root, verify=True)
     assert toy.repair().restored == ["catalogue", "index.json"]
     assert Cache(toy.root).info("f")["source"] == "flamingo"
+    toy.assert_holds(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("harm", "problem", "ids"),
+    [
+        (lambda shard: shard.unlink(), "is missing", ["a", "b"]),
+        (lambda shard: os.truncate(shard, shard.stat().st_size - 1), "is cut short", ["b"]),
+        (lambda shard: os.truncate(shard, shard.stat().st_size + 1), "has grown", None),
+        (lambda shard: flip_word(shard, b"bear"), "has a damaged header", None),
+    ],
+    ids=["missing", "cut", "grown", "header"],
+)
+def test_verify_says_what_is_wrong_with_a_shard(toy, cli, harm, problem, ids):
+    toy.update(ROWS)
+    shard, _ = place_of(toy.root, "a")
+    harm(shard)
+    found = cli("cache", "verify", toy.root, "--json", status=1)
+    assert f"{shard.name} {problem}" in found.err
+    assert failed(found).get("tensors_intact") == ids
+
+
+@pytest.mark.parametrize("id", ["f", "stranger"])
+def test_an_index_entry_that_points_elsewhere_is_found_and_mended(toy, cli, id):
+    toy.update(ROWS)
+    index = json.loads(toy.folder.index.read_text())
+    toy.folder.index.write_text(json.dumps(index | {id: index["a"]}))
+    assert failed(cli("cache", "verify", toy.root, "--json", status=1)).keys() == {"index_matches"}
+    toy.update(ROWS)
+    toy.assert_holds(ROWS)
+
+
+def test_verify_looks_beyond_the_current_version(toy, cli):
+    toy.update(ROWS)
+    place = place_of(toy.root, "a")
+    toy.update({"z": "zebra"})
+    flip_bit(*place)
+    found = failed(cli("cache", "verify", toy.root, "--json"))
+    assert found == {"unneeded_shards_whole": [place[0].name]}
+
+    cli("cache", "tag", toy.root, "june")
+    june = toy.folder.catalogue(Cache(toy.root).version)
+    toy.update({"y": "yak"})
+    flip_word(june, b"zebra")
+    assert failed(cli("cache", "verify", toy.root, "--json", status=1)) == {"tags_listed": ["june"]}
+
+
+def test_a_loaders_worker_verifies_too(toy):
+    toy.update(ROWS)
+    flip_bit(*place_of(toy.root, "a"))
+    with pytest.raises(KilnError, match="checksum, so 'a'"):
+        pickle.loads(pickle.dumps(Cache(toy.root, verify=True))).get("a")
+
+
+def test_a_flipped_bit_in_the_inventory_reaches_no_version(toy):
+    toy.update({"a": "ant"})
+    _, offset = place_of(toy.root, "a")
+    flip_word(toy.folder.inventory, offset.to_bytes(8, "little"))
+    toy.update({"a": "ant", "z": "zebra"})
+    toy.assert_holds({"a": "ant", "z": "zebra"})
+
+
+@pytest.mark.parametrize("harm", ["plan flipped", "shard cut"])
+def test_damage_between_a_stop_and_the_next_run_is_not_published(toy, harm):
+    stop_after_one_unit(toy, ROWS)
+    [shard] = toy.root.glob("shard-*")
+    if harm == "plan flipped":
+        flip_word(toy.folder.plan, b"flamingo")
+    else:
+        os.truncate(shard, shard.stat().st_size - 1)
+    toy.update(ROWS)
+    toy.assert_holds(ROWS)
+
+
+def test_damage_found_in_an_unfinished_run_is_built_again(toy):
+    toy.update({"z": "zebra"})
+    stop_after_one_unit(toy, ROWS)
+    [shard] = set(toy.root.glob("shard-*")) - {place_of(toy.root, "z")[0]}
+    flip_bit(shard, shard.stat().st_size - 1)
+    verify(toy.folder, mark=True)
+    toy.update(ROWS)
+    toy.assert_holds(ROWS)
+
+
+def test_a_flipped_bit_in_the_head_is_found_and_mended(toy, cli):
+    toy.update(ROWS)
+    flip_word(toy.folder.head, b"retired")
+    assert "catalogue_intact" in failed(cli("cache", "verify", toy.root, "--json", status=1))
+    toy.repair()
     toy.assert_holds(ROWS)
 
 

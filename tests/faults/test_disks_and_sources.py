@@ -15,6 +15,7 @@ from tensorkiln import Cache, KilnError
 from tensorkiln.core import atomic
 from tensorkiln.core.errors import InputError
 from tensorkiln.store.build import Builder
+from tensorkiln.text.encoder import TextEncoder
 from tests.store.toy import contents
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
@@ -139,6 +140,20 @@ def test_a_source_changed_during_a_run_is_not_stored_under_its_old_fingerprint(
         assert_holds(Cache(tmp_path / "cache"), model, PROMPTS)
         assert embed(None, model=model).json["encoded"] == 1
         assert_holds(Cache(tmp_path / "cache"), model, edited)
+
+
+def test_weights_overwritten_after_they_are_loaded_store_nothing(
+    embed, tiny_model, tmp_path, monkeypatch
+):
+    model, honest = shutil.copytree(tiny_model(), tmp_path / "model"), TextEncoder.encode
+
+    def overwrite_then_encode(*arguments):
+        shutil.copy(tiny_model(seed=1) / "model.safetensors", model)
+        return honest(*arguments)
+
+    monkeypatch.setattr(TextEncoder, "encode", overwrite_then_encode)
+    assert "changed after this run was planned" in embed(PROMPTS, model=model, status=1).err
+    assert not list(tmp_path.glob("cache/*.safetensors"))
 
 
 def test_all_unusable_inputs_are_listed_at_once_and_good_work_is_kept(toy):

@@ -34,9 +34,9 @@ def out(tiny_model, tmp_path):
 
 @pytest.fixture
 def adopt(cli, tiny_model, tmp_path, out):
-    def run(prompts, *flags, model=None, status=0):
+    def run(prompts, *flags, model=None, dtype="float32", status=0):
         path = write_prompts(tmp_path / "prompts.jsonl", prompts)
-        given = ["--model", model or tiny_model(), "--prompts", path, "--compute-dtype", "float32"]
+        given = ["--model", model or tiny_model(), "--prompts", path, "--compute-dtype", dtype]
         return cli("cache", "adopt", out, *given, "--json", *flags, status=status)
 
     return run
@@ -120,3 +120,40 @@ def test_adopted_shards_are_repaired_but_never_deleted(adopt, cli, tiny_model, o
     shutil.rmtree(out / ".kiln")
     assert adopt(PROMPTS).json["queued"] == 0
     assert_holds(Cache(out, verify=True), tiny_model(), PROMPTS, limit=0.05)
+
+
+def edit_shard(out, name, change):
+    save_file(
+        {id: change(id, one.clone()) for id, one in load_file(out / name).items()}, out / name
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change", "reason"),
+    [
+        ("float32", lambda id, one: one * 1.06 if id == "hen" else one, "'hen' is 10% from"),
+        ("bfloat16", lambda id, one: one * 1.25 if id == "hen" else one, "from the model's"),
+        ("float32", lambda _, one: one.half(), "it is F16"),
+    ],
+)
+def test_a_shard_just_outside_the_limits_is_not_adopted(adopt, out, dtype, change, reason):
+    edit_shard(out, "shard-1-0.safetensors", change)
+    failed = adopt(PROMPTS, dtype=dtype).json["failed"]
+    assert failed.keys() == {"hen", "cat"}
+    assert reason in failed["hen"]
+
+
+def test_an_unfinished_adoption_vouches_for_no_other_model_or_prompt(adopt, tiny_model):
+    unfinished = PROMPTS | {"new": "a newt"}
+    assert adopt(unfinished).json["version"] is None
+    assert adopt(unfinished | {"hen": "a red pen"}).json["failed"].keys() == {"hen", "cat"}
+    assert "from the model's" in adopt(unfinished, model=tiny_model(seed=1), status=1).err
+
+
+def test_a_shard_that_changes_while_it_is_read_is_not_adopted(adopt, out, monkeypatch):
+    def touch_and_pass(_):
+        (out / "shard-0-0.safetensors").touch()
+        return True
+
+    monkeypatch.setattr("tensorkiln.store.adopt.is_finite", touch_and_pass)
+    assert "changed while it was being read" in adopt(PROMPTS, status=1).err

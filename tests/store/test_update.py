@@ -6,14 +6,16 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 from safetensors import safe_open
 
-from tensorkiln import Cache
+from tensorkiln import Cache, KilnError
 from tensorkiln.text import encoder
 from tests.store.toy import Toy
+from tests.store.toy import tensor_of
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 
@@ -143,6 +145,63 @@ def test_bad_rows_are_refused_before_the_model_loads(embed, tmp_path, monkeypatc
     message = embed(None, status=2).json["error"]
     assert "line 1" in message
     assert "line 2" in message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "check"),
+    [
+        (lambda tensor: tensor[1:], "shapes"),
+        (torch.Tensor.half, "shapes"),
+        (lambda tensor: tensor - torch.inf, "finite"),
+    ],
+)
+def test_a_tensor_that_is_not_as_planned_is_not_stored(toy, spoil, check):
+    toy.encode = lambda texts, _: [spoil(tensor_of("one", text)) for text in texts]
+    with pytest.raises(KilnError, match=f"{check}: FAILED.*'a'"):
+        toy.update({"a": "ant"})
+    assert not list(toy.root.glob("shard-*"))
+
+
+def test_rows_are_sampled_throughout_a_run_as_time_allows(toy, monkeypatch):
+    sampled = []
+    toy.check = lambda row, _: sampled.append(row.id)
+    # A row takes 1 s and a sample 0.14 s, so 3% of the time pays for every fifth.
+    monkeypatch.setattr(time, "monotonic", lambda: len(toy.encoded) + 0.14 * len(sampled))
+    toy.update({f"id{number}": f"text {number}" for number in range(10)}, shard_size=1)
+    assert sampled == ["id0", "id4", "id9"]
+
+
+def test_auto_lets_a_quarter_or_a_thousand_ids_go_and_no_more(toy):
+    def keep(count):
+        rows = dict.fromkeys(map(str, range(count)), "a")
+        return toy.update(rows, max_removed="auto", shard_size=1000)
+
+    published = keep(4400)["rows"]
+    for limit in (1100, 1000):
+        with pytest.raises(KilnError, match=f"max_removed is {limit:,}"):
+            keep(published - limit - 1)
+        published = keep(published - limit)["rows"]
+
+
+def test_max_skipped_is_held_and_no_empty_cache_is_published(toy):
+    rows = {"a": "ant", "b": "!bear", "c": "!camel"}
+    with pytest.raises(KilnError, match="raise --max-skipped from 1"):
+        toy.update(rows, on_error="skip", max_skipped=1)
+    assert toy.update(rows, on_error="skip", max_skipped=2)["skipped"] == 2
+    with pytest.raises(KilnError, match="Nothing is left to publish"):
+        toy.update({"b": "!bear"}, on_error="skip")
+    toy.assert_holds({"a": "ant"})
+
+
+def test_a_row_refused_while_planning_stops_the_run_before_any_encoding(toy):
+    with pytest.raises(KilnError, match="unmeasurable"):
+        toy.update({"a": "ant", "b": "?bear"})
+    assert toy.encoded == []
+
+
+def test_another_store_dtype_needs_a_rebuild(embed):
+    embed({"a": "a fox"})
+    assert "store_dtype: was 'bfloat16'" in embed(None, "--store-dtype", "float16", status=2).err
 
 
 def test_everything_follows_the_umask(embed, tmp_path):
