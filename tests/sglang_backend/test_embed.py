@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tensorkiln import Cache
+from tensorkiln.text.sglang.encoder import SglangEncoder
 from tests.platform.processes import started, wait_for
 from tests.tiny import PROMPTS, assert_holds, error, reference, write_prompts
 
@@ -88,6 +89,20 @@ def test_a_faulty_engine_stores_nothing(embed, stand_in, tmp_path, fault, after,
     assert not shards(tmp_path)
     if not after:
         wait_for(lambda: not stand_in.running, "the engine to go")
+
+
+def test_weights_overwritten_under_the_engine_store_nothing(
+    embed, stand_in, tiny_model, tmp_path, monkeypatch
+):
+    model, honest = shutil.copytree(tiny_model(), tmp_path / "model"), SglangEncoder.encode
+
+    def overwrite_then_encode(*arguments):
+        shutil.copy(tiny_model(seed=1) / "model.safetensors", model)
+        return honest(*arguments)
+
+    monkeypatch.setattr(SglangEncoder, "encode", overwrite_then_encode)
+    assert "changed after" in embed(PROMPTS, *stand_in.flags, model=model, status=1).err
+    assert not shards(tmp_path)
 
 
 def test_a_dead_engine_costs_only_its_shard(embed, stand_in, tiny_model, tmp_path):

@@ -88,6 +88,48 @@ def test_a_fault_after_the_trial_is_caught_by_the_sampled_row(embed, tmp_path, m
     assert not list((tmp_path / "cache").glob("*.safetensors"))
 
 
+def spoil_batches(monkeypatch, spoil):
+    """`spoil` gets one sequence's states, and all the sequences that were run with it."""
+    honest = passes.Passes.run
+
+    def run(self, path, sequences, *arguments, **options):
+        for part in honest(self, path, sequences, *arguments, **options):
+            yield part if path == "plain" else {n: spoil(s, sequences) for n, s in part.items()}
+
+    monkeypatch.setattr(passes.Passes, "run", run)
+
+
+@pytest.mark.parametrize(
+    ("flags", "last_token"),
+    [
+        ([], lambda token: token * 1.02),
+        ([], lambda token: token * torch.nan),
+        ([], lambda token: token[:0]),
+        (["--store-dtype", "float16"], lambda token: token * 1.004),
+        (["--compute-dtype", "float16"], lambda token: token * 1.1),
+    ],
+    ids=["off", "nan", "lost", "stored in float16", "computed in float16"],
+)
+def test_the_trial_sees_one_wrong_token_of_the_longest_prompt(
+    embed, monkeypatch, flags, last_token
+):
+    def spoil(states, _):
+        is_long = len(states) > len(PROMPTS["long"])
+        return torch.cat([states[:-1], last_token(states[-1:])]) if is_long else states
+
+    spoil_batches(monkeypatch, spoil)
+    run = embed(PROMPTS, "--fast-path", "padded", "--shard-size", 4, *flags)
+    assert "The padded path differs" in run.err
+    assert run.json["encoder"]["path"] == "plain"
+
+
+def test_a_trial_on_prompts_of_one_length_still_tries_padding(embed, monkeypatch):
+    spoil_batches(monkeypatch, lambda states, batch: states * len(set(map(len, batch.values()))))
+    alike = {animal: f"a red {animal} at dawn" for animal in ("fox", "hen")}
+    run = embed(alike, "--fast-path", "padded", "--template", "none")
+    assert run.json["encoder"]["path"] == "plain"
+
+
 def limit_memory(monkeypatch, tokens):
     honest = passes.EarlyExit.__call__
 

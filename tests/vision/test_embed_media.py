@@ -167,6 +167,11 @@ def test_another_setting_needs_a_rebuild(embed, out, flag, value, name, grid):
     assert Cache(out).info(name)["grid_thw"] == grid
 
 
+def test_another_store_dtype_needs_a_rebuild(embed):
+    embed()
+    assert "store_dtype: was 'float32'" in embed(exact=EXACT[2:], status=2).err
+
+
 def test_only_the_vision_weights_count(embed, tmp_path):
     embed()
     model = edited_model(tmp_path / "m", lambda weights: weights["model.lm_head.weight"].add_(1))
@@ -252,17 +257,19 @@ def test_a_name_that_is_not_text_is_refused(embed, media):
     assert "Rename" in embed(status=2).err
 
 
+# Two files, since the one that is sampled is decoded twice.
+@pytest.mark.parametrize("name", ["small.png", "large.png"])
 def test_a_file_replaced_during_the_run_is_not_stored_under_its_old_key(
-    embed, media, out, monkeypatch
+    embed, media, out, monkeypatch, name
 ):
     def replace(_, path, *__):
-        if path.name == "small.png":
+        if path.name == name:
             draw(path, 0)
 
     with monkeypatch.context() as patch:
         before_each(patch, Media, "decode", replace)
-        assert "small.png has changed" in embed("--on-error", "skip", status=1).err
-    shutil.copy(MEDIA_FILES / "small.png", media)
+        assert f"{name} has changed" in embed("--on-error", "skip", status=1).err
+    shutil.copy(MEDIA_FILES / name, media)
     embed()
     assert_matches_the_original(out)
 
@@ -285,6 +292,11 @@ def test_the_check_catches_items_that_attend_to_each_other(embed, out, monkeypat
     before_each(monkeypatch, block.Block, "_attend", leak)
     assert "plain forward pass" in embed("--compute-dtype", dtype, exact=(), status=1).err
     assert not list(out.glob("*.safetensors"))
+
+
+def test_the_check_does_not_share_the_fast_blocks_mistakes(embed, monkeypatch):
+    before_each(monkeypatch, block.Block, "_attend", lambda _, space, *__: space.qkv.mul_(1.1))
+    assert "plain forward pass" in embed(status=1).err
 
 
 def test_out_of_memory_halves_the_budget(embed, out, monkeypatch):
