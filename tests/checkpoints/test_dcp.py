@@ -1,3 +1,4 @@
+import io
 import pickle
 from itertools import pairwise, product
 
@@ -30,6 +31,16 @@ def edit_metadata(run, change):
     path.write_bytes(pickle.dumps(metadata))
 
 
+class Trap:
+    """Unpickling it makes the file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
 def test_every_tensor_is_what_torch_reads(run):
     state, index = load_with_torch(run / LAST), read_index(run / LAST, Sources())
     assert len(index) == 19 + 4 * 18 + 1
@@ -51,12 +62,26 @@ def test_only_the_needed_tensors_are_read(convert, run, out, export):
 
 
 def test_metadata_runs_no_code(convert, run, tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "sprung"), "w")
-
-    (run / LAST / ".metadata").write_bytes(pickle.dumps(Trap()))
+    (run / LAST / ".metadata").write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
     assert "io.open, which is not allowed" in convert(status=2).err
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("piece", ["code", "one row for all"])
+def test_a_piece_that_is_not_the_promised_tensor_is_refused(convert, run, tmp_path, piece):
+    chunk, saved = read_index(run / LAST, Sources())[HEAD].chunks[1], io.BytesIO()
+    torch.save(Trap(tmp_path / "sprung") if piece == "code" else torch.ones(chunk.shape[1]), saved)
+    with chunk.file.open("r+b") as file:
+        file.seek(chunk.offset)
+        file.write(saved.getvalue())
+
+    def shorten(metadata):
+        for index, place in metadata.storage_data.items():
+            if (index.fqn, index.offset) == (HEAD, chunk.corner):
+                place.length = saved.tell()
+
+    edit_metadata(run, shorten)
+    assert f"the piece of {HEAD}" in convert(status=2).err
     assert not (tmp_path / "sprung").exists()
 
 

@@ -1,9 +1,13 @@
 """Each fault is put into the converter itself, and the gate must keep the folder unpublished."""
 
 import math
+import os
+from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import HrmTextForCausalLM
 from transformers.cache_utils import DynamicLayer
 
 from tensorkiln.checkpoints import build
@@ -87,6 +91,39 @@ def test_a_faulty_cache_is_caught(convert, monkeypatch):
 
     monkeypatch.setattr(DynamicLayer, "update", fading)
     assert "cached_logits" in failed(convert(verify="full", status=1))["kv_cache"]["offenders"]
+
+
+def test_a_file_that_cannot_be_read_back_is_caught(convert, monkeypatch):
+    right = build.build
+
+    def cutting(plan, folder):
+        files = right(plan, folder)
+        os.truncate(folder / "model.safetensors", 1000)
+        return files
+
+    monkeypatch.setattr(build, "build", cutting)
+    assert "cannot be read back" in failed(convert(status=1))["tensors"]["detail"]
+
+
+def test_a_tokenizer_that_transformers_cannot_load_is_caught(convert, run):
+    (run / "tokenizer/tokenizer_config.json").write_text('{"unk_token": 7}')
+    assert set(failed(convert(status=1))) == {"loads"}
+
+
+def test_logits_that_are_wrong_only_without_a_prefix_are_caught(convert, monkeypatch):
+    right = HrmTextForCausalLM.forward
+
+    def all_prefix_by_default(self, input_ids, **options):
+        options.setdefault("token_type_ids", torch.ones_like(input_ids))
+        return right(self, input_ids, **options)
+
+    monkeypatch.setattr(HrmTextForCausalLM, "forward", all_prefix_by_default)
+    assert set(failed(convert(verify="full", status=1))) == {"logits"}
+
+
+def test_a_cache_that_cannot_be_checked_does_not_pass(convert, monkeypatch):
+    monkeypatch.setattr(HrmTextForCausalLM, "can_generate", classmethod(lambda _: False))
+    assert "--verify load skips" in failed(convert(verify="full", status=1))["kv_cache"]["detail"]
 
 
 def test_verify_load_says_what_it_skipped(convert):

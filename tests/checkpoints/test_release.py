@@ -127,6 +127,19 @@ def test_a_file_added_to_a_release_is_not_lost(convert, out):
     assert (out / "README.md").exists()
 
 
+def test_a_file_added_during_a_conversion_is_not_lost(convert, out, monkeypatch):
+    convert()
+    right = gate.check
+
+    def added_meanwhile(*given):
+        (out / "README.md").write_text("A model card")
+        return right(*given)
+
+    monkeypatch.setattr(gate, "check", added_meanwhile)
+    assert "'README.md'" in convert("--ckpt_epoch", 2, status=2).err
+    assert (out / "README.md").exists()
+
+
 def test_a_future_format_is_refused_untouched(convert, export, out):
     shutil.copytree(export, out)
     record = {"format": release.FORMAT, "format_version": release.FORMAT_VERSION + 1}

@@ -98,6 +98,12 @@ def test_a_fault_that_shows_only_in_chunks_fails(decoder, monkeypatch):
     assert failed_checks(decoder) == {"cached_logits"}
 
 
+def test_the_same_tokens_from_other_logits_fail(decoder, monkeypatch):
+    full = decoder.full
+    monkeypatch.setattr(decoder, "full", lambda *given: full(*given) + 1e-3)
+    assert {"greedy", "sampled"} <= failed_checks(decoder)
+
+
 def test_logits_that_are_not_numbers_fail(decoder, monkeypatch):
     full = decoder.full
     monkeypatch.setattr(decoder, "full", lambda *given: full(*given) * math.nan)
