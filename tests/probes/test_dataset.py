@@ -10,11 +10,13 @@ from torch.utils.data import DataLoader
 
 from tensorkiln import KilnError, ProbeDataset
 from tensorkiln.probes import demo
+from tensorkiln.probes.unpickle import load_plain
 from tests.probes.conftest import (
     FIXTURE,
     NAMES,
     OUT,
     assert_same_item,
+    edit,
     expected,
     flip_a_bit,
     set_a_value,
@@ -94,6 +96,26 @@ def test_without_checksums_a_swapped_item_is_still_refused(snapshots):
     shutil.copy(ITEM.with_name("prompt_0000.pt"), ITEM)
     with pytest.raises(KilnError, match="disagrees"):
         ProbeDataset(OUT)[3]
+
+
+def test_without_checksums_an_item_of_another_size_is_still_refused(snapshots):
+    shutil.copytree(FIXTURE / "expected", OUT)
+    edit(ITEM, lambda item: item["features"].pop("early"))
+    with pytest.raises(KilnError, match="disagrees"):
+        ProbeDataset(OUT, roles="final")[3]
+
+
+def test_an_item_replaced_between_its_checksum_and_its_loading_is_not_returned(probe, monkeypatch):
+    def publish_then_load(path, **options):
+        monkeypatch.setattr("tensorkiln.probes.dataset.load_plain", load_plain)
+        set_a_value(2)
+        probe()
+        return load_plain(path, **options)
+
+    set_a_value(1)
+    probe()
+    monkeypatch.setattr("tensorkiln.probes.dataset.load_plain", publish_then_load)
+    assert the_value(ProbeDataset(OUT)[3]) == 1
 
 
 @pytest.mark.parametrize("hard_links", [True, False])

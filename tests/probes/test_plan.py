@@ -115,6 +115,14 @@ def test_lost_bookkeeping_is_restored_with_nothing_built(probe, lose):
     assert manifest() == before
 
 
+def test_an_item_damaged_while_it_awaits_the_publish_is_rebuilt(probe):
+    with writing(ProbeSettings(**FLAGS)) as planned:
+        build_needed(planned, planned.items)
+    flip_a_bit(OUT / ".kiln/staged" / ITEM.relative_to(OUT))
+    assert probe().json["built"] == ["causal_forcing/prompt_0001"]
+    assert_expected_dataset()
+
+
 def test_publish_waits_for_every_item_built_in_separate_runs(probe):
     settings = ProbeSettings(**FLAGS)
     with writing(settings) as planned:

@@ -78,6 +78,11 @@ def with_other_twin():
     edit(TWIN, lambda arrays: arrays["features"][hy_row(arrays)].fill(1))
 
 
+def with_twin_at_other_coords():
+    with_twin()
+    edit(TWIN, lambda arrays: arrays.update(coords=arrays["coords"] + 1))
+
+
 def with_repeated_row(value=None):
     def change(arrays):
         take_rows(arrays, [*range(60), hy_row(arrays)])
@@ -155,6 +160,7 @@ BAD = [
     ("values_finite", HY, set_hy_nan, f"a NaN at {HY_AT}"),
     ("values_fit_float16", CAUSAL, lambda: set_a_value(-65520), f"65520 at {AT}"),
     ("duplicates_agree", HY, with_other_twin, f"{TWIN} differ in {HY_AT}"),
+    ("duplicates_agree", HY, with_twin_at_other_coords, "differ in coords"),
     ("prompt_ids_match", SELF, misname, "prompt 7, not 1"),
     ("snapshots_readable", SELF, cut(SELF, 40_000), "cut short"),
     ("snapshots_readable", SELF, cut(SELF, 0), "cut short"),
@@ -165,6 +171,7 @@ BAD = [
     ("snapshots_readable", HY, lambda: edit(HY, lambda a: a.pop("coords")), "no array 'coords'"),
     ("snapshots_readable", HY, hy_array("stages", lambda s: s.astype(object)), "Object arrays"),
     ("snapshots_readable", HY, hy_array("features", lambda f: f.astype(object)), "unusable"),
+    ("snapshots_readable", HY, hy_array("features", lambda f: f.astype("O", "F")), "allow_pickle"),
     ("snapshots_readable", HY, hy_array("features", lambda f: f[1:]), "for 60 stages"),
     ("snapshots_readable", HY, lambda: with_repeated_row(1), f"two different rows for {HY_AT}"),
 ]
