@@ -38,6 +38,9 @@ def test_ranges_two_ranks_and_what_the_ui_is_told(project, train, tiny_model):
     assert project.check("train", "cache", "every_id_present").passed
     agreement = project.check("train", "cache", "agrees_with_plain_pass")
     assert 0 < agreement.metadata["figure"].value < agreement.metadata["limit"].value
+    shown = [project.metadata("train", "shards", partition=key) for key in "0123"]
+    errors = [shard.get("error_against_plain_pass", 0) for shard in shown]
+    assert agreement.metadata["figure"].value == max(errors)
 
     assert len(backfill(project)["runs"]) == 1
     assert project.status("train")["state"] == "fresh"

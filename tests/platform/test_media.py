@@ -11,6 +11,8 @@ from tensorkiln.resources.torchrun import Torchrun
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.update import required_plan
+from tensorkiln.store.worker import build_units
+from tensorkiln.vision.block import Block
 from tests.vision.helpers import EXPECTED, MEDIA_FILES, MODEL, cut, noise
 
 PLAN, BUILD = ("pics_plan", True), ("pics_build", True)
@@ -89,6 +91,15 @@ def test_the_sensor_follows_the_folder(project, configure):
     assert (
         "max\\_pixels" in project.check("pics", "media_table", "same_model_and_recipe").description
     )
+
+
+@pytest.mark.usefixtures("without_torchrun")
+def test_a_wrong_sample_fails_the_shards_check(project, configure, monkeypatch):
+    monkeypatch.setattr(Block, "_attend", lambda _, workspace, *__: workspace.attended.zero_())
+    assert project.settle("pics") == [PLAN, ("pics_build", False)]
+    check = project.check("pics", "shards", "agrees_with_plain_pass")
+    assert not check.passed
+    assert check.metadata["figure"].value > check.metadata["limit"].value
 
 
 @pytest.mark.usefixtures("without_torchrun")

@@ -88,6 +88,19 @@ def test_a_bad_snapshot_fails_its_partition_and_check_until_it_is_removed(projec
     assert ProbeDataset(project.root / "out").prompt_ids == [0, 2]
 
 
+def test_the_manifest_is_stopped_by_another_width_and_shows_its_warnings(project, record):
+    project.configure(probes={"probes": ENTRY | {"steps": 3}})
+    record(0, 1)
+    demo.write_self_forcing(project.root / "self", 1, 3)
+    assert not project.execute("probes_publish").success
+    assert not project.check("probes", "manifest", "widths_agree").passed
+    assert not (project.root / "out/manifest.json").exists()
+    record(1)
+    assert project.execute("probes_publish").success
+    warning = project.check("probes", "manifest", "timesteps_match_steps")
+    assert (warning.passed, warning.severity) == (False, dg.AssetCheckSeverity.WARN)
+
+
 def test_the_sensor_waits_for_whole_prompts_and_keeps_to_its_plan(project, record):
     (project.root / "hy").mkdir()
     demo.write_self_forcing(project.root / "self", 0, 2)
