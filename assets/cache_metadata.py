@@ -122,8 +122,7 @@ def agreement(stored: dict[int, Json]) -> Check:
         f"The largest relative error of a token in {counted(len(checks), 'sampled rows')}: "
         f"{worst.detail}."
     )
-    passed = all(check.passed for check in checks)
-    return Check("agrees_with_plain_pass", passed, detail, worst.figure, worst.limit)
+    return Check("agrees_with_plain_pass", worst.passed, detail, worst.figure, worst.limit)
 
 
 def cache_checks(folder: Folder, plan: Plan, catalogue: Catalogue) -> list[Check]:

@@ -83,7 +83,7 @@ class CacheSteps(Group[CacheSettings]):
 
     def plan_for(self, context: dg.AssetExecutionContext) -> Plan:
         """A run that was started by hand plans for itself."""
-        planned = read_plan(self.folder) if PLANNED_TAG in context.run.tags else None
+        planned = read_plan(self.folder, verify=True) if PLANNED_TAG in context.run.tags else None
         return planned or self.plan(context.instance)
 
     def build(self, context: dg.AssetExecutionContext, units: Iterable[int]) -> Events:

@@ -22,7 +22,7 @@ from tensorkiln.jobs.workflow import (
 )
 from tensorkiln.project.file import Project
 from tensorkiln.resources.encoder import Encoder
-from tensorkiln.store.plan import pending_units
+from tensorkiln.store.plan import pending_units, read_plan
 from tensorkiln.store.publish import is_published
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.status import cache_status
@@ -40,7 +40,8 @@ def cache_workflow(
     keys = partial(partition_keys, partitions=steps.partitions)
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
-        plan = required_plan(folder)
+        if (plan := read_plan(folder, verify=True)) is None:  # lost since; this run plans again
+            return [Run(f"{name}_publish", PLANNED)]
         # Publishing builds whatever no range covers, and reports those shards itself.
         behind = set(map(str, steps.behind(instance, plan)))
         if len(behind) > _MAX_RANGE:

@@ -8,9 +8,12 @@ from tensorkiln.checkpoints.release import Record, read_conversion
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.verdicts import recall, remember
-from tensorkiln.core.fingerprint import digest_file, stamp_before_reading
+from tensorkiln.core.fingerprint import Stamps, digest_file, stamp_before_reading
 from tensorkiln.core.status import State
 from tensorkiln.core.wording import some
+
+# Where one of these is there, transformers loads it in place of the shards, or on top of them.
+_OVERRIDING = ("model.safetensors", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,9 @@ def status(
     return fresh
 
 
-def stamp_files(out: Path) -> dict[str, str]:
-    return {str(path): stamp_before_reading(path) for path in out.iterdir() if path.is_file()}
+def stamp_files(out: Path) -> Stamps:
+    present = {str(path): stamp_before_reading(path) for path in out.iterdir() if path.is_file()}
+    return {str(out / name): None for name in _OVERRIDING} | present
 
 
 def _difference(planned: Plan, record: Record) -> str | None:
@@ -74,6 +78,9 @@ def _difference(planned: Plan, record: Record) -> str | None:
 
 
 def _damage(out: Path, record: Record) -> str | None:
+    for name in _OVERRIDING:
+        if name not in record["files"] and (out / name).exists():
+            return f"{name} was added, and changes what transformers loads"
     for name, file in record["files"].items():
         if not (out / name).is_file():
             return f"{name} is missing"

@@ -1,7 +1,7 @@
 """Verdicts that hold until a file or a setting changes. Losing one costs only time."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +20,7 @@ def remember(
     verdict: Verdict,
     checkpoint: Checkpoint | None,
     settings: ExportSettings,
-    stamps: dict[str, str],
+    stamps: Mapping[str, str | None],
     checks: Sequence[dict[str, Any]] = (),
 ) -> None:
     record = {"request": _request(checkpoint, settings), "stamps": stamps, "checks": checks}

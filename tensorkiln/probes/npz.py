@@ -52,6 +52,8 @@ def _read_arrays(archive: zipfile.ZipFile, wanted: Sequence[Place]) -> Snapshot:
     timesteps, coords = array("timesteps"), array("coords")
     if coords.ndim != 2 or coords.shape[1] != 3:
         raise InputError(f"has coords of shape {list(coords.shape)}, not [tokens, 3]")
+    if not (np.isfinite(timesteps).all() and np.isfinite(coords).all()):
+        raise InputError("has a NaN or an infinity in its timesteps or coords. Record it again")
     return Snapshot(records, timesteps=timesteps.astype(np.float32), coords=coords.astype(np.int64))
 
 

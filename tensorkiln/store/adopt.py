@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from tensorkiln.core.atomic import remove
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError, KilnError
-from tensorkiln.core.fingerprint import require_unchanged, stamp_before_reading
+from tensorkiln.core.fingerprint import require_unchanged, stamp, stamp_before_reading
 from tensorkiln.core.headers import DTYPE_OF_CODE, Header, read_header
 from tensorkiln.core.locks import holding
 from tensorkiln.core.progress import progress
@@ -190,8 +190,13 @@ def _take_over(
     """Read these rows, sample them and record the shard. Returns those that passed."""
     path, layout = folder.root / name, Layout(**about["layout"])
     earlier = read_shard(path)
-    same = earlier and earlier.about["identity"] == about["identity"]
-    if earlier and same and [row for row, _ in earlier.rows] == rows:
+    # A foreign header says nothing of the values, so the stamp has to.
+    now = {"identity": about["identity"], "stamp": stamp(path)}
+    if (
+        earlier
+        and now.items() <= earlier.about.items()
+        and [row for row, _ in earlier.rows] == rows
+    ):
         return rows  # checked by a run that was stopped
 
     before, described = stamp_before_reading(path), {}
@@ -219,7 +224,12 @@ def _take_over(
         return []
     if check:
         done.worst_error = max(done.worst_error or 0.0, check.figure or 0.0)
-    record = {"header": header.digest, **about, "check": asdict(check) if check else None}
+    record = {
+        "header": header.digest,
+        "stamp": before,
+        **about,
+        "check": asdict(check) if check else None,
+    }
     folder.write_record(
         f"adopted/{name}", record | {"rows": {row.id: described[row.id] for row in rows}}
     )

@@ -96,9 +96,9 @@ def _publish_once(folder: Folder, plan: Plan) -> None:
 
 
 def required_plan(folder: Folder) -> Plan:
-    plan = read_plan(folder)
+    plan = read_plan(folder, verify=True)
     if plan is None:
-        raise KilnError(f"{folder.root} has no plan. Plan it first.")
+        raise KilnError(f"{folder.root} has no plan, or a damaged one. Run again.")
     return plan
 
 

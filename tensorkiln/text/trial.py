@@ -83,7 +83,9 @@ def control_error(ids: list[int], plain: Callable[[list[int]], Tensor]) -> float
 
 def branch(sequences: list[list[int]]) -> list[int]:
     """A short sequence that leaves the first midway, so that there is a fork and padding."""
-    trunk = sequences[0][: len(shared_prefix(sequences)) + _BRANCH_TOKENS]
+    alone = len(sequences) == 1  # and so all of it is shared
+    fork = len(sequences[0]) // 2 if alone else len(shared_prefix(sequences)) + _BRANCH_TOKENS
+    trunk = sequences[0][:fork]
     return (trunk + _without_pads(sequences[-1])[::-1][:_BRANCH_TOKENS])[: len(sequences[-1])]
 
 

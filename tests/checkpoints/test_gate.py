@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 
 import pytest
 import torch

@@ -258,3 +258,9 @@ def test_signals_at_every_step_leave_a_whole_release(arguments, out):
     assert {(sent, code) for sent, code, _ in trials} == {(9, -9), (15, 143)}
     assert "run the same command to resume" in done.stderr
     assert not leftovers(out)
+
+
+def test_a_file_that_would_be_loaded_in_place_of_the_shards_is_noticed(convert, export, out):
+    convert("--max-shard-size", "100kB")
+    shutil.copy(export / "model.safetensors", out)
+    assert "'model.safetensors'" in convert("--max-shard-size", "100kB", status=2).err

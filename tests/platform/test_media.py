@@ -11,7 +11,6 @@ from tensorkiln.resources.torchrun import Torchrun
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.update import required_plan
-from tensorkiln.store.worker import build_units
 from tensorkiln.vision.block import Block
 from tests.vision.helpers import EXPECTED, MEDIA_FILES, MODEL, cut, noise
 

@@ -9,6 +9,7 @@ from tensorkiln.sensors import sources
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.update import required_plan
+from tests.store.toy import flip_bit
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 PLAN, BUILD, PUBLISH = ("train_plan", True), ("train_build", True), ("train_publish", True)
@@ -87,3 +88,20 @@ def test_a_lost_run_is_asked_for_again_and_bad_luck_is_retried_twice(project, tr
     assert project.tick("train").run_requests  # and the daemon dies before it launches this
     assert project.settle("train") == [PLAN, ("train_build", False)] * 2
     assert project.settle("train") == []
+
+
+def test_a_plan_that_is_damaged_between_its_runs_is_not_built(project, train, tiny_model):
+    project.launch(*project.tick("train").run_requests)
+    [build] = project.tick("train").run_requests
+    plan = project.root / "cache/.kiln/plan.arrow"
+    flip_bit(plan, plan.read_bytes().index(b"an owl") + 3)
+    assert project.launch(build).success
+    assert_holds(Cache(project.root / "cache"), tiny_model(), PROMPTS)
+
+
+def test_a_plan_that_is_damaged_before_the_next_tick_is_made_again(project, train, tiny_model):
+    project.launch(*project.tick("train").run_requests)
+    plan = project.root / "cache/.kiln/plan.arrow"
+    flip_bit(plan, plan.read_bytes().index(b"an owl") + 3)
+    project.settle("train")
+    assert_holds(Cache(project.root / "cache"), tiny_model(), PROMPTS)

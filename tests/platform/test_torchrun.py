@@ -9,9 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tensorkiln import Cache
+from tensorkiln.resources.lease import needs_mending
 from tests.platform.processes import listening, started, wait_for
-from tensorkiln.assets.tags import FINAL_TAG
-from tests.platform.processes import started, wait_for
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 MANY = {f"p{n}": f"a fox, {n} times " * 40 for n in range(300)}
@@ -82,7 +81,8 @@ def test_a_rank_fails_the_run_with_its_own_error(project, train, tiny_model):
     [error] = project.run("backfill", status=1).json["pipelines"]["train"]["errors"]
     assert error.startswith("Rank 0: ")
     assert "NaN or infinity in 'zebra'" in error
-    assert FINAL_TAG in project.instance.get_runs(limit=1)[0].tags  # it arrived as a failed check
+    run = project.instance.get_runs(limit=1)[0].run_id
+    assert needs_mending(project.root / ".tensorkiln/runs", "train", run)  # as a failed check
     statuses = list(project.partitions("train_shards", "train", "shards").values())
     assert statuses == ["MATERIALIZED"] * 3 + ["FAILED"]
 

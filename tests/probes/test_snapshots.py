@@ -244,3 +244,9 @@ def test_an_item_that_is_written_wrongly_is_caught(probe, monkeypatch):
     [failed] = [found for found in probe(status=1).json["checks"] if not found["passed"]]
     assert (failed["name"], failed["offenders"]) == ("items_equal_snapshots", NAMES)
     assert not list(OUT.rglob("*.pt"))
+
+
+@pytest.mark.parametrize("name", ["timesteps", "coords"])
+def test_a_nan_beside_the_features_is_refused(probe, name):
+    edit(HY, lambda arrays: arrays.update({name: arrays[name] * np.nan}))
+    assert "in its timesteps or coords" in probe(status=2).err

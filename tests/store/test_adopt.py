@@ -157,3 +157,11 @@ def test_a_shard_that_changes_while_it_is_read_is_not_adopted(adopt, out, monkey
 
     monkeypatch.setattr("tensorkiln.store.adopt.is_finite", touch_and_pass)
     assert "changed while it was being read" in adopt(PROMPTS, status=1).err
+
+
+def test_a_shard_that_was_rewritten_after_its_check_is_checked_again(adopt, out):
+    assert adopt(PROMPTS | {"new": "a newt"}).json["version"] is None
+    path = out / "shard-1-0.safetensors"
+    negated = {id: -tensor for id, tensor in load_file(path).items()}
+    save_file(negated, path)
+    assert adopt(PROMPTS).json["failed"].keys() == negated.keys()

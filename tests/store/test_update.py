@@ -14,8 +14,7 @@ from safetensors import safe_open
 
 from tensorkiln import Cache, KilnError
 from tensorkiln.text import encoder
-from tests.store.toy import Toy
-from tests.store.toy import tensor_of
+from tests.store.toy import Toy, tensor_of
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
 

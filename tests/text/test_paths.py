@@ -187,3 +187,9 @@ def test_qwen3_5_as_it_is_published_with_a_vision_tower(embed, tmp_path, layer):
     run = embed(PROMPTS, *([] if layer is None else ["--layer", layer]), model=tmp_path / "model")
     assert run.json["encoder"]["path"] == "prefix", run.err
     assert_holds(Cache(tmp_path / "cache"), tmp_path / "model", PROMPTS, layer=layer)
+
+
+def test_a_trial_of_one_prompt_still_has_a_fork(embed, tiny_model):
+    model, flags = tiny_model("qwen3_5"), ["--fast-path", "tree"]
+    embed({"x": "x"}, *flags, model=model)
+    assert embed({"long": PROMPTS["long"]}, *flags, model=model).json["encoder"]["path"] == "prefix"
