@@ -15,13 +15,13 @@ from tensorkiln.core.records import Json
 from tensorkiln.core.wording import counted, readable_bytes
 from tensorkiln.embedders import Embedder
 from tensorkiln.store.catalogue import Catalogue
+from tensorkiln.store.counts import forecast
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.plan import Plan, read_receipt, receipts
 from tensorkiln.store.publish import skipped_rows
 from tensorkiln.store.rows import numbers, values
-from tensorkiln.store.update import forecast
 
 _HISTOGRAM_BARS = 12
 _HISTOGRAM_WIDTH = 40

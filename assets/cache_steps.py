@@ -20,12 +20,12 @@ from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.guards import RebuildError
 from tensorkiln.store.pipeline import Pipeline
-from tensorkiln.store.plan import Plan, pending_units, read_plan
+from tensorkiln.store.plan import Plan, pending_units, read_plan, required_plan
 from tensorkiln.store.planner import plan_cache
 from tensorkiln.store.publish import publish
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.status import rebuild_status
-from tensorkiln.store.update import required_plan, writing
+from tensorkiln.store.update import writing
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from benchmarks.machine import describe, matmul_rates
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.plan import receipts
-from tensorkiln.store.update import required_plan, update
+from tensorkiln.store.plan import receipts, required_plan
+from tensorkiln.store.update import update
 from tensorkiln.vision.checkpoint import SINGLE_FILE, Architecture
 from tensorkiln.vision.demo import draw_polygon, write_random_checkpoint
 from tensorkiln.vision.pipeline import MEDIA

@@ -22,11 +22,11 @@ from tensorkiln.jobs.workflow import (
 )
 from tensorkiln.project.file import Project
 from tensorkiln.resources.encoder import Encoder
-from tensorkiln.store.plan import pending_units, read_plan
+from tensorkiln.store.counts import forecast, outcome
+from tensorkiln.store.plan import pending_units, read_plan, required_plan
 from tensorkiln.store.publish import is_published
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.status import cache_status
-from tensorkiln.store.update import forecast, outcome, required_plan
 
 # Dagster lists every partition again for each one in a range that is given metadata.
 _MAX_RANGE = 1000

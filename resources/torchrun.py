@@ -21,9 +21,8 @@ from tensorkiln.resources.lease import RunLease
 from tensorkiln.resources.messages import MessageFile
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
-from tensorkiln.store.plan import pending_units
+from tensorkiln.store.plan import pending_units, required_plan
 from tensorkiln.store.settings import CacheSettings
-from tensorkiln.store.update import required_plan
 from tensorkiln.worker import Order, failure_of, read_notes, write_order
 
 KEY = "tensorkiln_launcher"

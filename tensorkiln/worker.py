@@ -98,7 +98,7 @@ def _build(order: Order) -> None:
     from tensorkiln.embedders import embedder_named
     from tensorkiln.store.claims import build_units
     from tensorkiln.store.folder import Folder
-    from tensorkiln.store.update import required_plan
+    from tensorkiln.store.plan import required_plan
 
     embedder = embedder_named(order.pipeline)
     settings = embedder.settings.model_validate(order.settings)

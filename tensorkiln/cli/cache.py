@@ -88,8 +88,8 @@ def repair(
         The type that the model runs in.
     """
     from tensorkiln.embedders import embedder_named
+    from tensorkiln.store.recovery import required_catalogue
     from tensorkiln.store.repair import repair
-    from tensorkiln.store.revision import required_catalogue
 
     embedder = embedder_named(required_catalogue(_existing(dir), restore=False).pipeline)
     # The stored job says the rest, and no source file is listed again.
@@ -220,7 +220,7 @@ def adopt(
 
 
 def _existing(dir: Path) -> Folder:
-    from tensorkiln.store.revision import require_cache
+    from tensorkiln.store.recovery import require_cache
 
     require_cache(Folder(dir))
     return Folder(dir)

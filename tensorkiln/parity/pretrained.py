@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
 
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.hub import find_model
 from tensorkiln.core.wording import first_line, some
 from tensorkiln.parity.decoder import CacheLayer
 
@@ -93,11 +93,11 @@ class PretrainedDecoder:
 
 def load(name: str, dtype: str) -> PretrainedDecoder:
     """`name` is a folder, or a model on the Hugging Face Hub."""
-    if name.startswith(("/", ".")) and not Path(name).is_dir():
-        raise InputError(f"{name}: no such folder. Give a model's folder, or its name on the Hub.")
+    source = find_model(name)
+    found: dict[str, Any] = {"revision": source.commit, "trust_remote_code": False}
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
+            name, dtype=getattr(torch, dtype), output_loading_info=True, **found
         )
     except Exception as error:  # transformers, the hub and safetensors each raise their own
         reason = first_line(error)
@@ -108,12 +108,12 @@ def load(name: str, dtype: str) -> PretrainedDecoder:
             f"{name} has no weights for {some(missing)}, so they would be random. "
             "Check that its config.json describes its weights."
         )
-    return PretrainedDecoder(model, _tokenizer(name))
+    return PretrainedDecoder(model, _tokenizer(name, found))
 
 
-def _tokenizer(name: str) -> Any:
+def _tokenizer(name: str, found: dict[str, Any]) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, **found)
     except (OSError, ValueError, TypeError, ImportError):
         return None
     # Without files, some families give a tokenizer that has special tokens and nothing else.

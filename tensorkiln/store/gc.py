@@ -19,6 +19,7 @@ from tensorkiln.store import units
 from tensorkiln.store.catalogue import Catalogue, read_catalogue
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
+from tensorkiln.store.index import index_is_current
 from tensorkiln.store.inventory import (
     Inventory,
     clear_mark,
@@ -30,8 +31,9 @@ from tensorkiln.store.inventory import (
 )
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.plan import Plan, pending_units, read_plan
-from tensorkiln.store.publish import index_is_current, publish, skipped_rows
-from tensorkiln.store.revision import publish_revision, required_catalogue, revision_plan
+from tensorkiln.store.publish import publish, skipped_rows
+from tensorkiln.store.recovery import required_catalogue
+from tensorkiln.store.revision import publish_revision, revision_plan
 from tensorkiln.store.rows import TEXT, numbers
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.shards import SHARD_NAME

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.core.errors import KilnError
 from tensorkiln.store.arrow_files import map_table, write_table
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.rows import TEXT, Layout
@@ -89,6 +90,13 @@ def read_plan(folder: Folder, *, verify: bool = False) -> Plan | None:
     units = {int(number): Unit(**unit) for number, unit in about["units"].items()}
     about.update(layout=Layout(**about["layout"]), units=units)
     return Plan(rows, **about)
+
+
+def required_plan(folder: Folder) -> Plan:
+    plan = read_plan(folder, verify=True)
+    if plan is None:
+        raise KilnError(f"{folder.root} has no plan, or a damaged one. Run again.")
+    return plan
 
 
 def write_receipt(folder: Folder, receipt: Receipt) -> None:

@@ -1,24 +1,19 @@
 """Publish: commit a plan's rows as a version, with one rename. It needs no model."""
 
-import json
 import time
-from itertools import islice
 
 import pyarrow as pa
 
-from tensorkiln.core.atomic import replacing
 from tensorkiln.core.checks import Check, require_passed
 from tensorkiln.core.errors import KilnError
-from tensorkiln.core.fingerprint import digest_file, stamp
 from tensorkiln.core.wording import some
 from tensorkiln.store import guards
 from tensorkiln.store.catalogue import Catalogue, read_catalogue, version_of, write_catalogue
 from tensorkiln.store.folder import Folder
+from tensorkiln.store.index import export_index, index_is_current
 from tensorkiln.store.inventory import take_inventory
 from tensorkiln.store.plan import Plan, read_plan, refused_rows, without_refused
-from tensorkiln.store.rows import PLACE_COLUMNS, same_rows, values
-
-_INDEX_ROWS_AT_ONCE = 65_536
+from tensorkiln.store.rows import PLACE_COLUMNS, same_rows
 
 
 def is_published(folder: Folder, plan: Plan) -> bool:
@@ -100,33 +95,3 @@ def _completeness(missing: pa.Table) -> Check:
     ids, units = missing["id"].to_pylist(), sorted(missing["unit"].unique().to_pylist())
     detail = f"no sound shard holds {some(ids)}. Run again to build units {some(units)}."
     return Check.of_offenders("every_id_present", ids, detail)
-
-
-def index_is_current(folder: Folder, version: str, *, wanted: bool) -> bool:
-    now, exported = stamp(folder.index), folder.record("index")
-    if bool(now) != wanted or exported.get("version") != version:
-        return False
-    # A copy or a chmod of the cache changes the stamp alone.
-    return exported["stamp"] == now or (
-        wanted and exported.get("digest") == digest_file(folder.index)
-    )
-
-
-def export_index(folder: Folder, catalogue: Catalogue, *, wanted: bool) -> None:
-    if wanted:
-        _write_index(folder, catalogue)
-    else:
-        folder.index.unlink(missing_ok=True)  # it would describe an older version
-    seal = {"stamp": stamp(folder.index), "digest": digest_file(folder.index) if wanted else None}
-    folder.write_record("index", {"version": catalogue.version, **seal})
-
-
-def _write_index(folder: Folder, catalogue: Catalogue) -> None:
-    entries = zip(values(catalogue.rows["id"]), values(catalogue.rows["file"]), strict=True)
-    folder.staging.mkdir(exist_ok=True)
-    with replacing(folder.index, folder.staging) as temporary, temporary.open("w") as file:
-        opening = "{"
-        while chunk := dict(islice(entries, _INDEX_ROWS_AT_ONCE)):
-            file.write(opening + json.dumps(chunk)[1:-1])
-            opening = ", "
-        file.write("}\n")

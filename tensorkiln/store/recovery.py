@@ -35,6 +35,20 @@ def require_ours(folder: Folder) -> None:
         )
 
 
+def require_cache(folder: Folder) -> None:
+    """Before a lock is taken, so that a mistyped path leaves nothing behind."""
+    require_ours(folder)
+    if not any(path.exists() for path in (folder.head, folder.plan, folder.index)):
+        raise _unpublished(folder)
+
+
+def required_catalogue(folder: Folder, *, restore: bool) -> Catalogue:
+    catalogue = published_catalogue(folder, restore=restore)
+    if catalogue is None:
+        raise _unpublished(folder)
+    return catalogue
+
+
 def published_catalogue(folder: Folder, *, restore: bool) -> Catalogue | None:
     """What readers should see. With `restore`, a catalogue that had to be rebuilt is committed.
 
@@ -100,4 +114,11 @@ def _from_index(folder: Folder, index: dict[str, str]) -> Catalogue | None:
     version, layout = version_of(rows, about["identity"]), Layout(**about["layout"])
     return Catalogue(
         rows, version, about["pipeline"], about["identity"], about["job"], layout, files
+    )
+
+
+def _unpublished(folder: Folder) -> InputError:
+    return InputError(
+        f"{folder.root} holds no published cache. Check the path, or run the command that makes "
+        "it: finished shards are not encoded again."
     )

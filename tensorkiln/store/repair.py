@@ -7,16 +7,13 @@ from tensorkiln.core.wording import listing, some
 from tensorkiln.store.catalogue import Catalogue
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
+from tensorkiln.store.index import export_index, wants_index
 from tensorkiln.store.inventory import clear_mark, unsound_files
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.plan import Plan, receipts, refused_rows
-from tensorkiln.store.publish import catalogue_of, export_index, store_catalogue
-from tensorkiln.store.revision import (
-    publish_revision,
-    required_catalogue,
-    revision_plan,
-    wants_index,
-)
+from tensorkiln.store.publish import catalogue_of, store_catalogue
+from tensorkiln.store.recovery import required_catalogue
+from tensorkiln.store.revision import publish_revision, revision_plan
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.tags import editing_tags
 from tensorkiln.store.update import writing

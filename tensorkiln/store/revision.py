@@ -5,45 +5,16 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.store.assignment import locate
 from tensorkiln.store.catalogue import COLUMNS, Catalogue
 from tensorkiln.store.folder import Folder
+from tensorkiln.store.index import export_index, wants_index
 from tensorkiln.store.inventory import Inventory, in_files, take_inventory, unused_unit
 from tensorkiln.store.plan import Plan, read_plan
 from tensorkiln.store.planner import install_plan
-from tensorkiln.store.publish import (
-    catalogue_of,
-    commit_version,
-    export_index,
-    publish,
-    skipped_rows,
-)
-from tensorkiln.store.recovery import published_catalogue, require_ours
+from tensorkiln.store.publish import catalogue_of, commit_version, publish, skipped_rows
 from tensorkiln.store.rows import PLACE_COLUMNS
-
-
-def require_cache(folder: Folder) -> None:
-    """Before a lock is taken, so that a mistyped path leaves nothing behind."""
-    require_ours(folder)
-    if not any(path.exists() for path in (folder.head, folder.plan, folder.index)):
-        raise _unpublished(folder)
-
-
-def required_catalogue(folder: Folder, *, restore: bool) -> Catalogue:
-    catalogue = published_catalogue(folder, restore=restore)
-    if catalogue is None:
-        raise _unpublished(folder)
-    return catalogue
-
-
-def wants_index(folder: Folder) -> bool:
-    exported = folder.record("index")
-    if exported:
-        return exported["stamp"] is not None
-    plan = read_plan(folder)
-    return plan is None or plan.index
 
 
 def revision_plan(folder: Folder, catalogue: Catalogue) -> Plan:
@@ -109,11 +80,4 @@ def _with_unlisted_shards(folder: Folder, inventory: Inventory, catalogue: Catal
         pa.concat_tables([inventory.rows, rows]),
         inventory.shards | dict.fromkeys(names, entry),
         inventory.damaged | {name: sizes[name] for name in names},
-    )
-
-
-def _unpublished(folder: Folder) -> InputError:
-    return InputError(
-        f"{folder.root} holds no published cache. Check the path, or run the command that makes "
-        "it: finished shards are not encoded again."
     )

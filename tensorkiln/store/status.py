@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorkiln.core.status import Status
 from tensorkiln.core.wording import counted, readable_bytes
+from tensorkiln.store.counts import forecast
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.guards import RebuildError, require_few_skipped
 from tensorkiln.store.pipeline import Pipeline
@@ -11,7 +12,7 @@ from tensorkiln.store.plan import Plan, pending_units
 from tensorkiln.store.planner import plan_cache
 from tensorkiln.store.publish import skipped_rows
 from tensorkiln.store.settings import CacheSettings
-from tensorkiln.store.update import forecast, fresh_plan
+from tensorkiln.store.update import fresh_plan
 
 
 def cache_status(name: str, pipeline: Pipeline, settings: CacheSettings) -> Status:

@@ -9,7 +9,7 @@ from tensorkiln.store.catalogue import read_catalogue
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import take_inventory, tokens_by_file, unsound_files
 from tensorkiln.store.plan import pending_units, read_plan
-from tensorkiln.store.revision import required_catalogue
+from tensorkiln.store.recovery import required_catalogue
 from tensorkiln.store.tags import read_tags
 
 

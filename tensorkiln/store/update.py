@@ -5,19 +5,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import pyarrow.compute as pc
-
 from tensorkiln.core.atomic import remove
-from tensorkiln.core.errors import KilnError
 from tensorkiln.core.locks import holding_as_team, opened_lock, try_lock
 from tensorkiln.core.progress import log
 from tensorkiln.core.ranks import launch_id, rank
 from tensorkiln.core.wording import listing
 from tensorkiln.store.claims import build_units
+from tensorkiln.store.counts import forecast, outcome
 from tensorkiln.store.folder import Folder
 from tensorkiln.store.inventory import unsound_files
 from tensorkiln.store.pipeline import Pipeline
-from tensorkiln.store.plan import Plan, pending_units, read_plan, read_receipt, refused_rows
+from tensorkiln.store.plan import (
+    Plan,
+    pending_units,
+    required_plan,
+)
 from tensorkiln.store.planner import current_plan, inputs_digest, plan_cache
 from tensorkiln.store.publish import is_published, publish, skipped_rows
 from tensorkiln.store.recovery import require_ours
@@ -93,52 +95,3 @@ def _publish_once(folder: Folder, plan: Plan) -> None:
                 return
             time.sleep(_POLL_SECONDS)
         publish(folder, plan)
-
-
-def required_plan(folder: Folder) -> Plan:
-    plan = read_plan(folder, verify=True)
-    if plan is None:
-        raise KilnError(f"{folder.root} has no plan, or a damaged one. Run again.")
-    return plan
-
-
-def forecast(pipeline: Pipeline, folder: Folder, plan: Plan) -> dict[str, Any]:
-    """The counts of what is left to do for this plan."""
-    head = folder.record("head")
-    pending = [plan.units[number] for number in pending_units(folder, plan)]
-    truncated = pc.sum(pc.match_substring(plan.rows["info"], '"truncated"')).as_py()
-    return {
-        pipeline.noun: len(plan.rows) - len(refused_rows(folder, plan)),
-        **(dict.fromkeys(plan.changes, 0) if head.get("plan") == plan.id else plan.changes),
-        "encoded": sum(unit.encode_rows for unit in pending),
-        "copied": sum(unit.rows - unit.encode_rows for unit in pending),
-        "tokens": sum(unit.encode_tokens for unit in pending),
-        "shards": len(pending),
-        "bytes": sum(unit.bytes for unit in pending),
-        "truncated": truncated or 0,
-        "skipped": len(skipped_rows(folder, plan)),
-        **plan.counts,
-        "total_tokens": sum(unit.tokens for unit in plan.units.values()),
-        "total_shards": len(plan.units),
-        "total_bytes": sum(unit.bytes for unit in plan.units.values()),
-        "version": head.get("version"),
-        "encode_seconds": 0.0,
-    }
-
-
-def outcome(pipeline: Pipeline, folder: Folder, plan: Plan, built: list[int]) -> dict[str, Any]:
-    """The counts of what building these units did, over all ranks."""
-    done = [receipt for unit in built if (receipt := read_receipt(folder, plan, unit))]
-    loaded = [receipt.encoder_loaded_at for receipt in done if receipt.encoder_loaded_at]
-    seconds = max(receipt.finished_at for receipt in done) - min(loaded) if loaded else 0.0
-    return {
-        pipeline.noun: len(plan.rows) - len(refused_rows(folder, plan)),
-        "encoded": sum(receipt.encoded for receipt in done),
-        "copied": sum(receipt.copied for receipt in done),
-        "tokens": sum(receipt.tokens for receipt in done),
-        "shards": sum(receipt.file is not None for receipt in done),
-        "skipped": len(skipped_rows(folder, plan)),
-        "version": folder.record("head").get("version"),
-        "encode_seconds": round(seconds, 3),
-        "encoder": next((receipt.encoder for receipt in done if receipt.encoder), None),
-    }

@@ -11,8 +11,9 @@ from tensorkiln.core.progress import progress
 from tensorkiln.core.wording import some
 from tensorkiln.store.catalogue import Catalogue, read_catalogue
 from tensorkiln.store.folder import Folder
+from tensorkiln.store.index import wants_index
 from tensorkiln.store.inventory import in_files, mark_damaged, marked_damaged
-from tensorkiln.store.revision import required_catalogue, wants_index
+from tensorkiln.store.recovery import required_catalogue
 from tensorkiln.store.rows import Layout, checksum, values
 from tensorkiln.store.shards import SHARD_NAME, Place, read_bytes, read_checked, read_shard
 from tensorkiln.store.tags import read_tags

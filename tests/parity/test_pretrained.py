@@ -96,7 +96,7 @@ def test_the_tolerance_follows_the_dtype_and_the_scale(cli, saved):
 
 
 def test_models_that_cannot_be_checked_are_refused(cli, saved, tmp_path):
-    assert "no such folder" in cli("parity", tmp_path / "absent", status=2).err
+    assert "neither a folder nor a hub name" in cli("parity", tmp_path / "absent", status=2).err
     assert "does not load" in cli("parity", tmp_path, status=2).err
     assert "not a causal" in cli("parity", saved("bert"), status=2).err
     assert "no tokenizer" in cli("parity", saved("llama"), "--prompt", "Hello", status=2).err

@@ -10,7 +10,7 @@ from tensorkiln import Cache
 from tensorkiln.resources.torchrun import Torchrun
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.update import required_plan
+from tensorkiln.store.plan import required_plan
 from tensorkiln.vision.block import Block
 from tests.vision.helpers import EXPECTED, MEDIA_FILES, MODEL, cut, noise
 

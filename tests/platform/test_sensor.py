@@ -8,7 +8,7 @@ from tensorkiln.resources.torchrun import Torchrun
 from tensorkiln.sensors import sources
 from tensorkiln.store.claims import build_units
 from tensorkiln.store.folder import Folder
-from tensorkiln.store.update import required_plan
+from tensorkiln.store.plan import required_plan
 from tests.store.toy import flip_bit
 from tests.tiny import PROMPTS, assert_holds, write_prompts
 
