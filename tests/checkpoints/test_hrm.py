@@ -239,7 +239,7 @@ def test_choosing_the_epoch(cli, convert, run, out):
     assert outcome.json["epoch"] == 10
     assert "Passing over" in outcome.err
     assert "still being saved" in convert("--ckpt_epoch", 11, status=2).err
-    assert "from 11, 10, 2" in convert("--ckpt_epoch", 3, status=2).err
+    assert "from 2, 10, 11" in convert("--ckpt_epoch", 3, status=2).err
     flags = ["--out_dir", out, "--tokenizer_path", run / "tokenizer" / "tokenizer.json"]
     one = cli("convert", "--ckpt_path", run / "fsdp2_epoch_2", *flags, "--dry-run")
     assert "Would convert" in one.out

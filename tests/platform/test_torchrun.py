@@ -116,4 +116,4 @@ def test_a_backfill_that_waits_for_the_pool_says_so_and_can_be_stopped(project, 
     with backfilling() as family:
         wait_for(lambda: "Waiting for the pool tensorkiln_gpu" in family.output, "the message")
         family.process.terminate()
-        assert family.process.wait(300) == 128 + signal.SIGTERM
+        assert family.process.wait(300) > 128

@@ -68,7 +68,10 @@ def test_steps_and_chunks_are_told_apart_and_extreme_tokens_stay_finite():
 def test_the_demo_is_labelled_and_one_chunk_has_no_chunk_cosine(cli, snapshots):
     roots = demo.write_demo_snapshots(Path("demo"), prompts=1)
     outcome = cli(*arguments(**roots, chunks=1, max_prompts="all"))
-    assert (outcome.err, outcome.out.split("\n")[0]) == ("", "out: 3 items, 3 built, 0 reused.")
+    assert (outcome.err, outcome.out.split("\n")[0]) == (
+        "",
+        "out: 3 items (3 built, 0 reused, 0 removed).",
+    )
     assert all("synthetic" in (root / "SYNTHETIC.txt").read_text() for root in roots.values())
     summary = pd.read_parquet(REPORT / "summary.parquet")
     assert summary["chunk_cosine"].isna().all()
