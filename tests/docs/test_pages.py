@@ -64,4 +64,4 @@ def test_every_flag_that_is_named_exists():
     for page in PAGES:
         if page.stem not in ("benchmarks", "operations"):
             named = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text()))
-            assert named - ours <= OTHERS, page.name
+            assert named - ours - {"--help"} <= OTHERS, page.name
