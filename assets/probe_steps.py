@@ -20,12 +20,8 @@ from tensorkiln.probes.sources import wanted_snapshots
 from tensorkiln.probes.update import build_needed
 
 
-def partition_key(family: str, prompt: int | str) -> dg.MultiPartitionKey:
-    return dg.MultiPartitionKey({"family": family, "prompt": str(prompt)})
-
-
 def key_of(item: Item) -> dg.MultiPartitionKey:
-    return partition_key(item.family, item.prompt_id)
+    return dg.MultiPartitionKey({"family": item.family, "prompt": str(item.prompt_id)})
 
 
 class ProbeSteps(Group[ProbeSettings]):

@@ -50,7 +50,7 @@ def backfill(
     partitions: tuple[str, str] | None,
     rebuild: bool,
 ) -> Outcome:
-    outcome = Outcome()
+    outcome = Outcome(counts={workflow.verb: 0})
 
     def execute(run: Run) -> None:
         log.info("Running %s", run)
@@ -60,7 +60,9 @@ def backfill(
                 _SILENT, instance, raise_on_error=False, run_id=run_id, tags=run.tags
             )
         outcome.runs.append(run_id)
-        if not result.dagster_run.is_success:
+        if result.dagster_run.is_success:
+            outcome.counts[workflow.verb] += run.work
+        else:
             outcome.errors.append(_failure(result.all_events))
 
     execute(workflow.plan(REBUILD if rebuild else {}))
@@ -73,7 +75,7 @@ def backfill(
         if workflow.pool:
             lease.wait_for_slot(instance, lease.folder_of(project), workflow.pool)
         execute(run)
-    outcome.counts = counts()
+    outcome.counts |= counts()
     return outcome
 
 

@@ -82,6 +82,7 @@ def cache_workflow(
         remaining=remaining,
         chosen=chosen,
         status=lambda: cache_status(name, steps.pipeline, steps.settings),
+        verb="encoded",
         counting=counting,
         pool=pool,
     )

@@ -1,7 +1,5 @@
 """A `checkpoints:` entry: its jobs, and the order in which they run."""
 
-from functools import partial
-
 import dagster as dg
 
 from tensorkiln.assets.checkpoints import POOL, SeriesSteps, checkpoint_assets, release_version
@@ -13,7 +11,6 @@ from tensorkiln.jobs.workflow import (
     Run,
     Workflow,
     asset_job,
-    countdown,
     keys_between,
     partition_tags,
     plan_job,
@@ -33,6 +30,10 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         version = release.record and release_version(release.record)
         return shown(instance, converted, "version", release.key) == version
 
+    def converting(release: Release, tags: dict[str, str]) -> Run:
+        work = int(release.state != "fresh")
+        return Run(f"{name}_convert", tags | partition_tags(release.key), work)
+
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         unknown = unmaterialized(
             instance, converted, partitions, partition_keys(instance, partitions)
@@ -44,14 +45,12 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         ]
         # Those that will fail come last, so that their checks are the ones on show.
         behind.sort(key=lambda release: release.state == "blocked")
-        return [Run(f"{name}_convert", PLANNED | partition_tags(release.key)) for release in behind]
+        return [converting(release, PLANNED) for release in behind]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
-        keys = keys_between(name, [release.key for release in planned(instance)], first, last)
-        return [Run(f"{name}_convert", partition_tags(key)) for key in keys]
-
-    def missing() -> int:
-        return sum(release.state != "fresh" for release in plan_series(entry).releases)
+        releases = {release.key: release for release in planned(instance)}
+        keys = keys_between(name, list(releases), first, last)
+        return [converting(releases[key], {}) for key in keys]
 
     return Workflow(
         name=name,
@@ -64,6 +63,6 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         remaining=remaining,
         chosen=chosen,
         status=lambda: series_status(name, entry),
-        counting=partial(countdown, "converted", missing),
+        verb="converted",
         pool=POOL,
     )

@@ -1,25 +1,21 @@
 """A `probes:` entry: its jobs, and the order in which they run."""
 
-from collections.abc import Collection
-from functools import partial
-
 import dagster as dg
 
 from tensorkiln.assets.instance import last_run_failed, shown
 from tensorkiln.assets.probe_metadata import manifest_version
-from tensorkiln.assets.probe_steps import ProbeSteps, partition_key
+from tensorkiln.assets.probe_steps import ProbeSteps, key_of
 from tensorkiln.assets.probes import probe_assets
 from tensorkiln.jobs.workflow import (
     PLANNED,
     Run,
     Workflow,
     asset_job,
-    countdown,
     keys_between,
     plan_job,
     range_tags,
 )
-from tensorkiln.probes.plan import plan
+from tensorkiln.probes.plan import Item, plan
 from tensorkiln.probes.publish import is_published
 from tensorkiln.probes.report import report_is_fresh
 from tensorkiln.probes.settings import ProbeSettings
@@ -28,28 +24,29 @@ from tensorkiln.project.file import Project
 
 
 def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workflow:
-    steps, families = ProbeSteps(name, entry), list(entry.every_family())
+    steps = ProbeSteps(name, entry)
     table, items, manifest, report = map(
         steps.key, ("snapshot_table", "items", "manifest", "report")
     )
     publishing = Run(f"{name}_publish", PLANNED)
 
-    def building(instance: dg.DagsterInstance, family: str, prompts: Collection[str]) -> Run:
-        """One run over all of `prompts`. Fresh items between them are not built again."""
-        keys = [key for key in steps.prompt_keys(instance) if key in prompts]
-        ends = str(partition_key(family, keys[0])), str(partition_key(family, keys[-1]))
-        return Run(f"{name}_items", PLANNED | range_tags(*ends))
+    def building(instance: dg.DagsterInstance, chosen: list[Item]) -> list[Run]:
+        """A run for each family's items. Fresh ones between them are not built again."""
+        runs = []
+        for family in entry.every_family():
+            own = {str(item.prompt_id): item for item in chosen if item.family == family}
+            if keys := [key for key in steps.prompt_keys(instance) if key in own]:
+                tags = range_tags(str(key_of(own[keys[0]])), str(key_of(own[keys[-1]])))
+                work = sum(item.needs_build for item in own.values())
+                runs.append(Run(f"{name}_items", PLANNED | tags, work))
+        return runs
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         current = plan(entry, set(map(int, steps.prompt_keys(instance))))
         behind = steps.behind(instance, current)
         if not behind and (last_run_failed(instance, items) or shown(instance, items, "bad_items")):
             behind = current.wanted[:1]  # the bad item has left; any run renews the results
-        runs = [
-            building(instance, family, prompts)
-            for family in families
-            if (prompts := {str(item.prompt_id) for item in behind if item.family == family})
-        ]
+        runs = building(instance, behind)
         recorded = all(
             _shows(instance, key, manifest_version(current)) for key in (manifest, report)
         )
@@ -59,12 +56,10 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
         keys = sorted(steps.prompt_keys(instance), key=int)
         prompts = set(keys_between(name, keys, first, last))
-        others = [item for item in plan(entry).wanted if str(item.prompt_id) not in prompts]
-        runs = [building(instance, family, prompts) for family in families]
+        wanted = plan(entry, set(map(int, keys))).wanted
+        others = [item for item in wanted if str(item.prompt_id) not in prompts]
+        runs = building(instance, [item for item in wanted if str(item.prompt_id) in prompts])
         return [*runs, publishing] if all(item.is_good for item in others) else runs
-
-    def missing() -> int:
-        return sum(item.needs_build for item in plan(entry).wanted)
 
     return Workflow(
         name=name,
@@ -78,7 +73,7 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
         remaining=remaining,
         chosen=chosen,
         status=lambda: probe_status(name, entry),
-        counting=partial(countdown, "built", missing),
+        verb="built",
     )
 
 

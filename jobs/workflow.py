@@ -33,6 +33,8 @@ class Run:
 
     job: str
     tags: dict[str, str] = field(default_factory=dict)
+    work: int = 0
+    """The units that it has to build, where the workflow has no `counting`."""
 
     def __str__(self) -> str:
         ends = dict.fromkeys(self.tags[tag] for tag in _PARTITION_TAGS if tag in self.tags)
@@ -51,7 +53,9 @@ class Workflow:
     chosen: Callable[[dg.DagsterInstance, str, str], list[Run]]
     """After planning: the runs for `--partitions FIRST...LAST`."""
     status: Callable[[], Status]
-    counting: Callable[[], Counts]
+    verb: str
+    """What it does to a unit of work: the key of their count."""
+    counting: Callable[[], Counts] = lambda: dict
     """Called after planning. What it returns is called after the other runs."""
     pool: str | None = None
     """The concurrency pool of the runs after planning."""
@@ -83,12 +87,6 @@ def plan_job(name: str, sources: Sequence[Source], table: dg.AssetKey) -> Any:
     return asset_job(
         name, "plan", keys, "Read the sources, and add partitions for what is missing."
     )
-
-
-def countdown(word: str, missing: Callable[[], int]) -> Counts:
-    """Counts, under this word, how much less is missing than now."""
-    before = missing()
-    return lambda: {word: max(before - missing(), 0)}
 
 
 def partition_tags(key: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from tensorkiln.checkpoints import release
 from tensorkiln.checkpoints.plan import Plan, plan
 from tensorkiln.checkpoints.runs import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.checkpoints.status import stamp_files, status
+from tensorkiln.checkpoints.status import stamp_files, standing
 from tensorkiln.checkpoints.verdicts import forget, remember
 from tensorkiln.core.atomic import remove, require_space, temporary_path, write_json
 from tensorkiln.core.checks import Check, CheckError
@@ -34,7 +34,7 @@ def convert(
     checkpoint: Checkpoint, settings: ExportSettings, *, recheck: bool = False
 ) -> Conversion:
     out = settings.out_dir.resolve()
-    found = status(checkpoint, settings, recheck=recheck)
+    found = standing(checkpoint, settings, recheck=recheck)
     if found.state == "fresh" and found.record:
         release.tidy(out)
         return Conversion(found.record, converted=False)
@@ -44,7 +44,7 @@ def convert(
     with holding(release.lock(out)):
         release.recover(out)
         if release.read_conversion(out) != found.record:  # another writer came first
-            found = status(checkpoint, settings)
+            found = standing(checkpoint, settings)
             if found.state == "fresh" and found.record:
                 return Conversion(found.record, converted=False)
         if found.state == "stale":

@@ -1,5 +1,6 @@
 """Check: the four proofs that a built folder must pass before it is published."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,9 @@ def check(plan: Plan, folder: Path) -> tuple[list[Check], Report | None]:
         return checks + skipped, None
     if plan.export.dtype != "float32":
         del model
-        _, model, _ = _load(plan, folder, "float32")
+        again, model, _ = _load(plan, folder, "float32")
+        if not again.passed:
+            require(replace(again, detail=f"{again.detail}. --verify load needs half the memory"))
     require(_check_logits(plan, model))
     parity, report = _check_parity(plan, model, tokenizer)
     require(parity)

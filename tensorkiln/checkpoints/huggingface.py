@@ -24,7 +24,7 @@ _OPTIMIZER = re.compile(r"(^|\.)optim(izers?)?(_state(_dict)?)?\.")
 _OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(?P<parameter>.+)\.(?P<kind>\w+)$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.weight$")
 _HEAD = "lm_head.weight"
-# transformers keeps these in float32 in any model: rounded, a router would choose other experts.
+# Many models keep these in float32: rounded, a router would choose other experts.
 _KEPT_IN_FLOAT32 = re.compile(
     r"\.(gate\.weight|e_score_correction_bias|expert_bias|dt_bias|A_log|sinks)$"
 )

@@ -21,7 +21,7 @@ from tensorkiln.core.wording import some
 RECORD = "conversion.json"
 FORMAT = "tensorkiln-conversion"
 FORMAT_VERSION = 1
-_FIELDS = {"source", "epoch", "weights", "dtype", "shards", "verify", "files", "checks"}
+_FIELDS = {"source", "epoch", "weights", "dtype", "shards", "bytes", "verify", "files", "checks"}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 Record = dict[str, Any]

@@ -72,7 +72,7 @@ def choose_checkpoint(settings: ConvertSettings) -> Checkpoint:
 
     candidates = [one for one in found if wanted is None or one.number == wanted]
     if not candidates:
-        numbers = some([one.number for one in found[-10:]], most=10)
+        numbers = some([one.number for one in found], most=100)
         raise InputError(f"{run} has no checkpoint {wanted}. Choose --ckpt-epoch from {numbers}.")
     saved = [one for one in candidates if one.is_saved]
     if not saved and any(candidates[-1].folder.glob("__*.metadata")):

@@ -12,7 +12,7 @@ from tensorkiln.checkpoints.release import RECORD, Record, require_replaceable
 from tensorkiln.checkpoints.runs import Checkpoint, list_checkpoints, named_files
 from tensorkiln.checkpoints.settings import ExportSettings, SeriesSettings
 from tensorkiln.checkpoints.sources import Sources
-from tensorkiln.checkpoints.status import status
+from tensorkiln.checkpoints.status import standing
 from tensorkiln.checkpoints.verdicts import recall
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError
@@ -144,7 +144,7 @@ def _release(
     folder = series.out_dir / f"{_prefix(series)}{key}"
     settings = series.model_copy(update={"out_dir": folder})
     try:
-        found = status(checkpoint, settings, dry_run=dry_run)
+        found = standing(checkpoint, settings, dry_run=dry_run)
         if found.state == "fresh":
             return Release(key, settings, checkpoint, "fresh", found.reason, found.record)
         if checkpoint is None:

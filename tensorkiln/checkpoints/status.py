@@ -23,7 +23,7 @@ class Standing:
     record: Record | None = None
 
 
-def status(
+def standing(
     checkpoint: Checkpoint | None,
     settings: ExportSettings,
     *,
@@ -60,7 +60,7 @@ def stamp_files(out: Path) -> Stamps:
 
 def _difference(planned: Plan, record: Record) -> str | None:
     wanted = planned.summary()
-    for name in ("epoch", "weights", "dtype", "shards"):
+    for name in ("epoch", "weights", "dtype", "shards", "bytes"):
         if record[name] != wanted[name]:
             return f"{name}: {record[name]} is published, and {wanted[name]} is wanted"
     if (record["verify"], planned.settings.verify) == ("load", "full"):

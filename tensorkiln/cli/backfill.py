@@ -50,8 +50,8 @@ def backfill(
                 print(f"error: {workflow.name}: {error}", file=sys.stderr)
             results[workflow.name] = {"success": not outcome.errors, **asdict(outcome)}
             verdict = "failed" if outcome.errors else "range built" if chosen else "fresh"
-            for work in outcome.counts.keys() & {"encoded", "built", "converted"}:
-                verdict += f" ({outcome.counts[work]:,} {work})"
+            if not outcome.errors:
+                verdict += f" ({outcome.counts[workflow.verb]:,} {workflow.verb})"
             lines.append(f"{workflow.name}: {verdict}")
     success = all(result["success"] for result in results.values())
     show({"success": success, "pipelines": results}, "\n".join(lines), as_json=json)

@@ -9,7 +9,7 @@ from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.release import require_replaceable
 from tensorkiln.checkpoints.runs import choose_checkpoint
 from tensorkiln.checkpoints.settings import ConvertSettings
-from tensorkiln.checkpoints.status import status
+from tensorkiln.checkpoints.status import standing
 from tensorkiln.cli.output import FLAGS, OUT, DryRunFlag, JsonFlag, show
 from tensorkiln.core.wording import readable_bytes
 
@@ -34,7 +34,7 @@ def convert(
     checkpoint, out = choose_checkpoint(settings), settings.out_dir
     if dry_run:
         planned = plan(checkpoint, settings)
-        found = status(checkpoint, settings, recheck=recheck, dry_run=True)
+        found = standing(checkpoint, settings, recheck=recheck, dry_run=True)
         lines = [f"{out} is {found.state}: {found.reason}."]
         if found.state != "fresh":
             require_replaceable(out.resolve())

@@ -7,6 +7,7 @@ from cyclopts import App, CycloptsError, MissingArgumentError
 from pydantic import ValidationError
 
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.settings import fault_of
 from tensorkiln.core.wording import suggestion
 
 
@@ -21,7 +22,7 @@ def usage_error(app: App, arguments: Sequence[str], error: CycloptsError) -> Inp
     problems = []
     for problem in error.__cause__.errors():
         flag = "".join(f"--{str(name).replace('_', '-')}" for name in problem["loc"][:1])
-        fault = problem["msg"].removeprefix("Value error, ")
+        fault = fault_of(problem)
         if problem["type"] == "missing":
             problems.append(f"{flag} is missing.")
         else:

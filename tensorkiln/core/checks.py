@@ -35,7 +35,7 @@ class Check:
     def __str__(self) -> str:
         verdict = "ok" if self.passed else "FAILED" if self.blocking else "warning"
         measured = ""
-        if self.figure is not None and self.limit:  # a count of offenders is in the detail
+        if self.figure is not None and self.limit:  # a limit of 0 offenders goes without saying
             measured = f" ({self.figure:.3g}, limit {self.limit:.3g})"
         return f"{self.name}: {verdict}{measured}" + (f": {self.detail}" if self.detail else "")
 

@@ -1,8 +1,9 @@
 """The base of every settings class. One class gives a command's flags and its project keys."""
 
 import re
+from collections.abc import Mapping
 from types import NoneType, UnionType
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
 
@@ -47,9 +48,14 @@ class RowSettings(Settings):
 def invalid_fields(error: ValidationError) -> list[str]:
     """A line for each problem, after the name of its field."""
     return [
-        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), fault_of(problem)]))
         for problem in error.errors()
     ]
+
+
+def fault_of(problem: Mapping[str, Any]) -> str:
+    """pydantic's message, without the words that it puts before one of ours."""
+    return str(problem["msg"]).removeprefix("Value error, ")
 
 
 def _is_list(annotation: object) -> bool:

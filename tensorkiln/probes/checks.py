@@ -36,8 +36,10 @@ class BadItemsError(CheckError):
     def __init__(self, checks: Sequence[Check]) -> None:
         self.checks = list(checks)
         KilnError.__init__(self, describe_bad(checks))
-        failed = [check for check in checks if check.blocks]
-        if not {check.name for check in failed} & {"snapshots_steady", "items_equal_snapshots"}:
+        if not {check.name for check in checks if check.blocks} & {
+            "snapshots_steady",
+            "items_equal_snapshots",
+        }:
             self.exit_status = 2  # the input is at fault, so a retry cannot help
 
 

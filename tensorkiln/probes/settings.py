@@ -96,7 +96,7 @@ class ProbeSettings(Settings):
         if REPORT_FOLDER in self.families:
             raise ValueError(f"`{REPORT_FOLDER}` is the report's folder: rename that family")
         if not self.every_family():
-            raise ValueError("give at least one of --self-root, --causal-root and --hy-root")
+            raise ValueError("give at least one of the snapshot roots: self, causal or hy")
         return self
 
     def every_family(self) -> dict[str, Family]:

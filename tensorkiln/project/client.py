@@ -1,5 +1,6 @@
 """Asking the project's own web server, through its GraphQL API."""
 
+import http.client
 import json
 import urllib.request
 
@@ -7,7 +8,7 @@ from tensorkiln.core.records import Json
 
 HOST = "127.0.0.1"
 _ENDED_RUNS = """{
-  runsOrError(filter: {statuses: [SUCCESS, FAILURE]}, limit: 20) {
+  runsOrError(filter: {statuses: [SUCCESS, FAILURE, CANCELED]}, limit: 20) {
     ... on Runs { results { runId jobName status } }
   }
 }"""
@@ -33,5 +34,5 @@ def _ask(port: int, query: str) -> Json:
     try:
         with without_proxy.open(request, timeout=120) as reply:
             return json.load(reply).get("data") or {}
-    except (OSError, ValueError):
+    except (OSError, ValueError, http.client.HTTPException):
         return {}

@@ -7,6 +7,7 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from tensorkiln.core.settings import fault_of
 from tensorkiln.core.wording import suggestion
 
 Location = Sequence[str | int]
@@ -32,7 +33,7 @@ def invalid_values(
     faults: dict[str, list[str]] = {}
     for problem in error.errors():
         location, kind, given = problem["loc"], problem["type"], problem["input"]
-        fault = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        fault = fault_of(problem).rstrip(".")
         if kind == "extra_forbidden":
             keys = sorted(_keys(model, location[:-1]))
             fault = "unknown key." + (

@@ -80,7 +80,7 @@ def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> Non
             try:
                 load_project(project.path)
             except InputError as error:
-                log.warning("%s\nUntil then, the UI keeps what it has loaded.", error)
+                log.warning("%s\nUntil it is mended, the UI keeps what it has loaded.", error)
             else:
                 log.info("Loading the edited %s", project.path.name)
                 reload(port)
@@ -93,7 +93,8 @@ def _tell(run: Json, port: int) -> None:
     if run["status"] == "FAILURE":
         log.warning("%s failed: http://%s:%s/runs/%s", run["jobName"], HOST, port, run["runId"])
     else:
-        log.info("%s succeeded.", run["jobName"])
+        ending = "succeeded" if run["status"] == "SUCCESS" else "was terminated"
+        log.info("%s %s.", run["jobName"], ending)
 
 
 def _require_free(port: int) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from tensorkiln.core.records import Json, read_record, write_record
 
 FORMAT = 1
+"""Of shards and Arrow files. Records have their own."""
 VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 
 

@@ -82,7 +82,9 @@ def fingerprint(source: ModelSource, files: ModelFiles, digests: Digests) -> dic
     }
 
 
-def open_tokenizer(source: ModelSource, files: ModelFiles) -> PreTrainedTokenizerBase:
+def open_tokenizer(
+    source: ModelSource, files: ModelFiles, *, by_name: bool = True
+) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     folder = _fetched(source, files.tokenizer)
@@ -93,7 +95,7 @@ def open_tokenizer(source: ModelSource, files: ModelFiles) -> PreTrainedTokenize
             "Install its reader: pip install sentencepiece protobuf."
         )
     config = None
-    if source.commit and "/" not in files.config:
+    if by_name and source.commit and "/" not in files.config:
         # transformers corrects some tokenizers by their hub name, which a folder does not have.
         config = open_config(source, files)
         config.name_or_path = source.name
@@ -102,6 +104,15 @@ def open_tokenizer(source: ModelSource, files: ModelFiles) -> PreTrainedTokenize
             folder, config=config, trust_remote_code=False
         )
     return tokenizer
+
+
+def is_corrected_by_name(
+    tokenizer: PreTrainedTokenizerBase, source: ModelSource, files: ModelFiles
+) -> bool:
+    """Then the same files in a folder give other tokens."""
+    if source.commit is None:
+        return False
+    return type(open_tokenizer(source, files, by_name=False)) is not type(tokenizer)
 
 
 def open_config(source: ModelSource, files: ModelFiles) -> PreTrainedConfig:

@@ -41,13 +41,18 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
     model = model_files.fingerprint(source, files, memory.digests)
 
     # Settling a recipe imports transformers, which an edit that needs no tokenising can spare.
-    asked = digest_json([model, wanted.model_dump(), settings.store_dtype])
+    asked = digest_json([model, wanted.model_dump(), settings.store_dtype, source.commit])
     if memory.job.get("asked") == asked:
         recipe, width = Recipe(**memory.job["recipe"]), memory.job["width"]
+        corrected = memory.job["corrected"]
     else:
         config = model_files.text_config(model_files.open_config(source, files))
-        recipe = resolve(wanted, settings, model_files.open_tokenizer(source, files), config)
-        width = recipe.width(config)
+        opened = model_files.open_tokenizer(source, files)
+        recipe = resolve(wanted, settings, opened, config)
+        width, corrected = (
+            recipe.width(config),
+            model_files.is_corrected_by_name(opened, source, files),
+        )
     if settings.backend == "sglang":
         require_servable(settings, recipe, source.json(files.config))
 
@@ -55,7 +60,8 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
         return Tokenizer(model_files.open_tokenizer(source, files), recipe)
 
     return Survey(
-        identity={"recipe": recipe.identity(), **model},
+        identity={"recipe": recipe.identity(), **model}
+        | ({"corrected_tokenizer": True} if corrected else {}),
         job={
             "model": asdict(source),
             "files": asdict(files),
@@ -63,6 +69,7 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
             "stamps": stamps,
             "recipe": recipe.identity(),
             "width": width,
+            "corrected": corrected,
             "asked": asked,
         },
         layout=Layout(recipe.store_dtype, width, pooled=recipe.output == "pooled"),

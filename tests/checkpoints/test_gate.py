@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import HrmTextForCausalLM
 from transformers.cache_utils import DynamicLayer
@@ -145,3 +146,15 @@ def test_the_record(export):
     for content in contents(export).values():
         assert bytes(FIXTURE.parent) not in content
         assert bytes(export.parent) not in content
+
+
+def test_a_model_that_does_not_fit_in_float32_fails_the_gate(convert, monkeypatch):
+    right = transformers.HrmTextForCausalLM.from_pretrained
+
+    def only_half(folder, dtype, **options):
+        if dtype == torch.float32:
+            raise MemoryError
+        return right(folder, dtype=dtype, **options)
+
+    monkeypatch.setattr(transformers.HrmTextForCausalLM, "from_pretrained", only_half)
+    assert "--verify load" in failed(convert(verify="full", status=1))["loads"]["detail"]

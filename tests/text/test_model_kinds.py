@@ -1,6 +1,7 @@
 """Checkpoints as they are published, whose text encoder takes some finding."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -116,3 +117,22 @@ def test_a_hub_model_that_was_found_once_is_found_offline(tmp_path, monkeypatch)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     offline = find_model(online.name)
     assert (offline, offline.files) == (online, ["config.json"])
+
+
+def test_a_tokenizer_that_transformers_corrects_by_name_is_another_one(
+    embed, tiny_model, tmp_path, monkeypatch
+):
+    import huggingface_hub as hub
+
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(
+        json.dumps(config | {"tokenizer_class": "GPT2Tokenizer"})
+    )
+    monkeypatch.setattr(hub.HfApi, "list_repo_files", lambda *_, **__: os.listdir(model))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, file, revision: model / file)
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: "there")
+    embed({"a": "a fox"}, model=model)
+    assert embed(None, "--revision", "0" * 40, model="studio/plain").json["encoded"] == 0
+    run = embed(None, "--revision", "1" * 40, model="deepseek-ai/deepseek-coder-1b", status=2)
+    assert "corrected_tokenizer: was unset" in run.err
