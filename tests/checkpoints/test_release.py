@@ -104,11 +104,11 @@ def test_a_release_outlives_its_source(convert, run, out):
     before = contents(out)
     shutil.rmtree(run)
     settings = ExportSettings(ckpt_path=run, out_dir=out)
-    assert status.status(None, settings).state == "fresh"
+    assert status.standing(None, settings).state == "fresh"
     convert(status=2)
     assert contents(out) == before
     (out / "config.json").unlink()
-    assert status.status(None, settings).reason == "config.json is missing"
+    assert status.standing(None, settings).reason == "config.json is missing"
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "conversion.json"])

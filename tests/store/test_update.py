@@ -177,7 +177,7 @@ def test_auto_lets_a_quarter_or_a_thousand_ids_go_and_no_more(toy):
 
     published = keep(4400)["rows"]
     for limit in (1100, 1000):
-        with pytest.raises(KilnError, match=f"max_removed is {limit:,}"):
+        with pytest.raises(KilnError, match=f"max-removed is {limit:,}"):
             keep(published - limit - 1)
         published = keep(published - limit)["rows"]
 
