@@ -6,10 +6,12 @@ import warnings
 
 
 def quieten_libraries() -> None:
-    """No telemetry, and no chatter in logs. Call it before transformers is imported."""
+    """No telemetry, no chatter, and no spinning. Call it before torch is imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("DAGSTER_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Threads that spin while they wait take several times the CPU where cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Dagster's range of versions is pinned, and users can do nothing about these.
     warnings.filterwarnings("ignore", ".* is currently in (beta|preview)")
     if not sys.stderr.isatty():
