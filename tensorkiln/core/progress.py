@@ -35,7 +35,7 @@ def forwarding_log(emit: Callable[[int, str], object]) -> Iterator[None]:
 
 @contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
-    """Yield a function that counts finished work towards `total`."""
+    """Yield a function that counts finished work towards `total`. A first 0 starts the clock."""
     started = last_line = time.monotonic()
     done = 0
 
@@ -47,9 +47,15 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
         left = timedelta(seconds=round((total - done) / rate))
         return f"{count}, {rate:,.{1 if rate > 1 else 3}f}/s, {left} left"
 
-    def log_line(count: int) -> None:
-        nonlocal done, last_line
+    def add(count: int) -> None:
+        nonlocal done, started
         done += count
+        if not done:  # loading is over, and would spoil the rate
+            started = time.monotonic()
+
+    def log_line(count: int) -> None:
+        nonlocal last_line
+        add(count)
         if count and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("%s: %s", title, summary())
@@ -71,8 +77,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
         task = bar.add_task(title, total=total, summary=summary())
 
         def move_bar(count: int) -> None:
-            nonlocal done
-            done += count
+            add(count)
             bar.update(task, completed=done, summary=summary())
 
         yield move_bar
