@@ -10,7 +10,7 @@ from tensorkiln.assets import probe_metadata
 from tensorkiln.assets.group import Group
 from tensorkiln.assets.instance import partition_keys, set_partitions, unmaterialized
 from tensorkiln.assets.reporting import Events
-from tensorkiln.assets.sources import Source
+from tensorkiln.assets.sources import Source, combined_version
 from tensorkiln.assets.tags import PLANNED_TAG
 from tensorkiln.core.fingerprint import stamps_of
 from tensorkiln.probes.plan import Item, Plan, fingerprints, writing
@@ -47,6 +47,9 @@ class ProbeSteps(Group[ProbeSettings]):
             lambda: stamps_of(wanted_snapshots(settings, family)),
             [fingerprints(settings, family, []), settings.max_prompts, str(settings.output_root)],
         )
+
+    def sources_version(self) -> str:
+        return combined_version(source.look() for source in self.sources)
 
     def prompt_keys(self, instance: dg.DagsterInstance) -> Sequence[str]:
         return partition_keys(instance, self.prompts)

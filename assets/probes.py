@@ -93,7 +93,7 @@ def probe_assets(steps: ProbeSteps) -> list[dg.AssetsDefinition]:
             checks = [_every_item_good(steps.name, plan), *dataset_checks(plan.wanted)]
             require_passed("The manifest was not written:", checks)
             publish(plan)
-        metadata = probe_metadata.manifest(plan)
+        metadata = probe_metadata.manifest(plan) | {"sources_seen": steps.sources_version()}
         yield dg.MaterializeResult(
             metadata=metadata, data_version=dg.DataVersion(metadata["version"])
         )

@@ -50,6 +50,8 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
         recorded = all(
             _shows(instance, key, manifest_version(current)) for key in (manifest, report)
         )
+        # After a mere touch, only a new materialization makes Dagster show it as synced again.
+        recorded &= shown(instance, manifest, "sources_seen") == steps.sources_version()
         done = not runs and recorded and is_published(current) and report_is_fresh(current)
         return [] if done else [*runs, publishing]
 

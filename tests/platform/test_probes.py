@@ -151,3 +151,11 @@ def test_a_run_that_is_stopped_before_its_checks_is_resumed(project, record, mon
         assert "resume" in project.run("backfill", status=130).err
     assert backfill(project) == ["plan", "publish"]
     assert project.check("probes", "manifest", "every_item_good").passed
+
+
+def test_a_touched_snapshot_builds_nothing_and_leaves_the_manifest_synced(project, record):
+    [snapshot] = record(0)
+    backfill(project)
+    snapshot.touch()
+    assert backfill(project) == ["plan", "publish"]
+    assert backfill(project) == ["plan"]
