@@ -27,6 +27,7 @@ STEPS = [
 
 
 def victim(arguments, module, name, number):
+    torch.set_num_threads(1)  # makes the pool again, before several threads would
     original = getattr(module, name)
 
     def signalled(*given):

@@ -11,12 +11,16 @@ import threading
 import time
 from pathlib import Path
 
+import torch
+
 from tensorkiln.cli import main
 
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.chmod"}
 
 
 def run(aim):
+    # After a fork torch makes its pool again on first use, and two threads at once break that.
+    torch.set_num_threads(1)
     notes = Path(aim["notes"])
     (notes / f"{os.getpid()}.pid").touch()
     while len(list(notes.glob("*.pid"))) < int(os.environ.get("WORLD_SIZE", 1)):

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tensorkiln import KilnError, ProbeDataset
 from tensorkiln.cli.main import run
@@ -40,6 +41,7 @@ def run_forked(prepare, **changes):
     if (child := os.fork()) == 0:
         try:
             sys.argv = ["tensorkiln", *arguments(**changes)]
+            torch.set_num_threads(1)  # makes the pool again, before several threads would
             prepare()
             run()
         except SystemExit as stop:
