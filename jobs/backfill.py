@@ -4,13 +4,14 @@ import os
 import signal
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import dagster as dg
 
+from tensorkiln.core.background import in_thread
 from tensorkiln.core.progress import log
 from tensorkiln.jobs.workflow import REBUILD, Run, Workflow
 from tensorkiln.project.file import Project
@@ -79,25 +80,17 @@ def backfill(
     return outcome
 
 
-@contextmanager
-def _terminable(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+def _terminable(instance: dg.DagsterInstance, run_id: str) -> AbstractContextManager[None]:
     """Terminate in the UI only marks a run that Dagster did not launch. Take that as Ctrl-C."""
-    ended = threading.Event()
 
-    def watch() -> None:
+    def watch(ended: threading.Event) -> None:
         while not ended.wait(_POLL_SECONDS):
             run = instance.get_run_by_id(run_id)
             if run and run.status == dg.DagsterRunStatus.CANCELING:
                 os.kill(os.getpid(), signal.SIGINT)
                 return
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        watcher.join()
+    return in_thread(watch)
 
 
 def _failure(events: Sequence[dg.DagsterEvent]) -> str:

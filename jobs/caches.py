@@ -38,20 +38,21 @@ def cache_workflow(
     steps, pool = CacheSteps(name, entry, embedder), project.settings.compute.pool
     folder, shards, cache = steps.folder, steps.key("shards"), steps.key("cache")
     keys = partial(partition_keys, partitions=steps.partitions)
+    publishing = Run(f"{name}_publish", PLANNED)
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
         if (plan := read_plan(folder, verify=True)) is None:  # lost since; this run plans again
-            return [Run(f"{name}_publish", PLANNED)]
+            return [publishing]
         # Publishing builds whatever no range covers, and reports those shards itself.
         behind = set(map(str, steps.behind(instance, plan)))
         if len(behind) > _MAX_RANGE:
-            return [Run(f"{name}_publish", PLANNED)]
+            return [publishing]
         if stretch := _last_stretch(keys(instance), behind):
             return [Run(f"{name}_build", PLANNED | range_tags(*stretch))]
         version = shown(instance, cache, "version")
         if is_published(folder, plan) and version == folder.record("head")["version"]:
             return []
-        return [Run(f"{name}_publish", PLANNED)]
+        return [publishing]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
         units = set(map(int, keys_between(name, keys(instance), first, last)))

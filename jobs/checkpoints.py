@@ -1,5 +1,7 @@
 """A `checkpoints:` entry: its jobs, and the order in which they run."""
 
+from collections.abc import Collection
+
 import dagster as dg
 
 from tensorkiln.assets.checkpoints import POOL, SeriesSteps, checkpoint_assets, release_version
@@ -22,8 +24,7 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
     steps = SeriesSteps(name, entry)
     partitions, converted = steps.partitions, steps.key("converted")
 
-    def planned(instance: dg.DagsterInstance) -> list[Release]:
-        keys = set(partition_keys(instance, partitions))
+    def planned(keys: Collection[str]) -> list[Release]:
         return [release for release in plan_series(entry).releases if release.key in keys]
 
     def is_shown(instance: dg.DagsterInstance, release: Release) -> bool:
@@ -35,12 +36,11 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         return Run(f"{name}_convert", tags | partition_tags(release.key), work)
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
-        unknown = unmaterialized(
-            instance, converted, partitions, partition_keys(instance, partitions)
-        )
+        keys = partition_keys(instance, partitions)
+        unknown = unmaterialized(instance, converted, partitions, keys)
         behind = [
             release
-            for release in planned(instance)
+            for release in planned(keys)
             if release.state != "fresh" or release.key in unknown or not is_shown(instance, release)
         ]
         # Those that will fail come last, so that their checks are the ones on show.
@@ -48,7 +48,8 @@ def checkpoints_workflow(name: str, entry: SeriesSettings, project: Project) -> 
         return [converting(release, PLANNED) for release in behind]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
-        releases = {release.key: release for release in planned(instance)}
+        known = planned(partition_keys(instance, partitions))
+        releases = {release.key: release for release in known}
         keys = keys_between(name, list(releases), first, last)
         return [converting(releases[key], {}) for key in keys]
 

@@ -1,5 +1,7 @@
 """A `probes:` entry: its jobs, and the order in which they run."""
 
+from collections.abc import Sequence
+
 import dagster as dg
 
 from tensorkiln.assets.instance import last_run_failed, shown
@@ -30,23 +32,24 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
     )
     publishing = Run(f"{name}_publish", PLANNED)
 
-    def building(instance: dg.DagsterInstance, chosen: list[Item]) -> list[Run]:
+    def building(prompt_keys: Sequence[str], chosen: list[Item]) -> list[Run]:
         """A run for each family's items. Fresh ones between them are not built again."""
         runs = []
         for family in entry.every_family():
             own = {str(item.prompt_id): item for item in chosen if item.family == family}
-            if keys := [key for key in steps.prompt_keys(instance) if key in own]:
+            if keys := [key for key in prompt_keys if key in own]:
                 tags = range_tags(str(key_of(own[keys[0]])), str(key_of(own[keys[-1]])))
                 work = sum(item.needs_build for item in own.values())
                 runs.append(Run(f"{name}_items", PLANNED | tags, work))
         return runs
 
     def remaining(instance: dg.DagsterInstance) -> list[Run]:
-        current = plan(entry, set(map(int, steps.prompt_keys(instance))))
+        keys = steps.prompt_keys(instance)
+        current = plan(entry, set(map(int, keys)))
         behind = steps.behind(instance, current)
         if not behind and (last_run_failed(instance, items) or shown(instance, items, "bad_items")):
             behind = current.wanted[:1]  # the bad item has left; any run renews the results
-        runs = building(instance, behind)
+        runs = building(keys, behind)
         recorded = all(
             _shows(instance, key, manifest_version(current)) for key in (manifest, report)
         )
@@ -56,11 +59,11 @@ def probes_workflow(name: str, entry: ProbeSettings, project: Project) -> Workfl
         return [] if done else [*runs, publishing]
 
     def chosen(instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
-        keys = sorted(steps.prompt_keys(instance), key=int)
-        prompts = set(keys_between(name, keys, first, last))
+        keys = steps.prompt_keys(instance)
+        prompts = set(keys_between(name, sorted(keys, key=int), first, last))
         wanted = plan(entry, set(map(int, keys))).wanted
         others = [item for item in wanted if str(item.prompt_id) not in prompts]
-        runs = building(instance, [item for item in wanted if str(item.prompt_id) in prompts])
+        runs = building(keys, [item for item in wanted if str(item.prompt_id) in prompts])
         return [*runs, publishing] if all(item.is_good for item in others) else runs
 
     return Workflow(

@@ -20,6 +20,7 @@ import dagster as dg
 from pydantic import PrivateAttr
 
 from tensorkiln.core.atomic import remove, temporary_path
+from tensorkiln.core.background import in_thread
 from tensorkiln.core.locks import opened_lock, try_lock
 from tensorkiln.core.progress import log
 from tensorkiln.core.records import read_record, write_record
@@ -46,10 +47,10 @@ class RunLease(dg.ConfigurableResource["RunLease"]):
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Self]:
-        folder, instance, ended = Path(self.folder), context.instance, threading.Event()
+        folder, instance = Path(self.folder), context.instance
         self._scratch = folder / f"{context.run.run_id if context.run else ''}_{uuid.uuid4().hex}"
 
-        def sweep() -> None:
+        def sweep(ended: threading.Event) -> None:
             # The run that this one waits for may be killed at any time.
             while instance:
                 end_killed_runs(instance, folder)
@@ -60,13 +61,10 @@ class RunLease(dg.ConfigurableResource["RunLease"]):
         with opened_lock(unlisted / _LOCK) as descriptor:
             try_lock(descriptor)
             unlisted.rename(self._scratch)
-            sweeper = threading.Thread(target=sweep, daemon=True)
-            sweeper.start()
             try:
-                yield self
+                with in_thread(sweep):
+                    yield self
             finally:
-                ended.set()
-                sweeper.join()
                 remove(self._scratch)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import dagster as dg
 from dagster_pipes import PipesDefaultMessageWriter, PipesParams
 
+from tensorkiln.core.background import in_thread
 from tensorkiln.core.progress import log
 
 _POLL_SECONDS = 0.5
@@ -25,9 +26,7 @@ class MessageFile(dg.PipesMessageReader):
 
     @contextmanager
     def read_messages(self, handler: dg.PipesMessageHandler) -> Iterator[PipesParams]:
-        ended = threading.Event()
-
-        def follow() -> None:
+        def follow(ended: threading.Event) -> None:
             closing, last = None, False
             while not last:
                 last = ended.wait(_POLL_SECONDS)
@@ -43,13 +42,8 @@ class MessageFile(dg.PipesMessageReader):
                 handler.handle_message(closing)
 
         self._path.touch()
-        reader = threading.Thread(target=follow, daemon=True)
-        reader.start()
-        try:
+        with in_thread(follow):
             yield {PipesDefaultMessageWriter.FILE_PATH_KEY: str(self._path)}
-        finally:
-            ended.set()
-            reader.join()
 
     def no_messages_debug_text(self) -> str:
         return f"Nothing was written to {self._path}."

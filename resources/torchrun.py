@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from typing import Self
 import dagster as dg
 from pydantic import Field
 
+from tensorkiln.core.background import child_process
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import log
 from tensorkiln.core.ranks import usable_cores
@@ -104,9 +106,16 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
     def _launch(self, launch: Launch) -> str:
         """Run the ranks, and say how that ended. An interruption stops them."""
         processes = self.processes or (0 if launch.on_cpu else self._gpus() // launch.tp_size) or 1
-        environment = self._environment(processes) | dict(launch.variables)
-        status = _run(self._command(launch, processes), environment, launch)
-        return f"torchrun ended with status {status}."
+        with child_process(
+            self._command(launch, processes),
+            launch.output,
+            stop_signal=signal.SIGTERM,
+            stop_seconds=STOP_SECONDS,
+            env=self._environment(processes) | dict(launch.variables),
+            cwd=launch.folder,
+            start_new_session=True,  # else a logout would stop torchrun, even under nohup
+        ) as process:
+            return f"torchrun ended with status {process.wait()}."
 
     def _command(self, launch: Launch, processes: int) -> list[str]:
         return [
@@ -134,23 +143,3 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         if self.devices:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self.devices))
         return environment
-
-
-def _run(command: list[str], environment: dict[str, str], launch: Launch) -> int:
-    with launch.output.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            env=environment,
-            cwd=launch.folder,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # else a logout would stop torchrun, even under nohup
-        )
-        try:
-            return process.wait()
-        finally:
-            process.terminate()
-            try:
-                process.wait(STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()

@@ -27,6 +27,7 @@ DATASET_CHECKS = {
     "timesteps_match_steps": "An item has as many timesteps as steps.",
     "prompts_agree": "A prompt id has the same text in every family.",
 }
+_WORTH_A_RETRY = {"snapshots_steady", "items_equal_snapshots"}
 _PLACEHOLDER = re.compile(r"(prompt_\d+)?")
 
 
@@ -36,10 +37,7 @@ class BadItemsError(CheckError):
     def __init__(self, checks: Sequence[Check]) -> None:
         self.checks = list(checks)
         KilnError.__init__(self, describe_bad(checks))
-        if not {check.name for check in checks if check.blocks} & {
-            "snapshots_steady",
-            "items_equal_snapshots",
-        }:
+        if _WORTH_A_RETRY.isdisjoint(check.name for check in checks if check.blocks):
             self.exit_status = 2  # the input is at fault, so a retry cannot help
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 
+from tensorkiln.core.background import child_process
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.fingerprint import stamp
 from tensorkiln.core.locks import opened_lock, try_lock
@@ -47,20 +48,17 @@ def serve(project: Project, port: int) -> None:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(signal.SIGHUP, signal.default_int_handler)
         log.info("Starting Dagster for %s. Its log is %s.", project.path, project.state / _LOG)
-        with (project.state / _LOG).open("wb") as output:
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                cwd=project.state,
-                stdout=output,
-                stderr=output,
-                process_group=0,
-            )
-        try:
-            with suppress(KeyboardInterrupt):
-                _watch(process, project, port)
-        finally:
-            _stop(process)
+        dagster = child_process(
+            command,
+            project.state / _LOG,
+            stop_signal=signal.SIGINT,
+            stop_seconds=_STOP_SECONDS,
+            env=environment,
+            cwd=project.state,
+            process_group=0,
+        )
+        with dagster as process, suppress(KeyboardInterrupt):
+            _watch(process, project, port)
 
 
 def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> None:
@@ -102,11 +100,3 @@ def _require_free(port: int) -> None:
         socket.create_server((HOST, port)).close()
     except OSError as error:
         raise InputError(f"Port {port} cannot be used. Choose another with --port.") from error
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.send_signal(signal.SIGINT)
-    try:
-        process.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()

@@ -95,7 +95,7 @@ def open_tokenizer(
             "Install its reader: pip install sentencepiece protobuf."
         )
     config = None
-    if by_name and source.commit and "/" not in files.config:
+    if by_name and _has_hub_name(source, files):
         # transformers corrects some tokenizers by their hub name, which a folder does not have.
         config = open_config(source, files)
         config.name_or_path = source.name
@@ -110,7 +110,7 @@ def is_corrected_by_name(
     tokenizer: PreTrainedTokenizerBase, source: ModelSource, files: ModelFiles
 ) -> bool:
     """Then the same files in a folder give other tokens."""
-    if source.commit is None:
+    if not _has_hub_name(source, files):
         return False
     return type(open_tokenizer(source, files, by_name=False)) is not type(tokenizer)
 
@@ -148,6 +148,11 @@ def loading(what: str) -> Iterator[None]:
             f"Could not load {what}: {first_line(error)}.\nCheck that the files are whole, and "
             "that this version of transformers knows the model without its own code."
         ) from error
+
+
+def _has_hub_name(source: ModelSource, files: ModelFiles) -> bool:
+    """An encoder in a pipeline's subfolder has no name of its own."""
+    return bool(source.commit) and "/" not in files.config
 
 
 def _fetched(source: ModelSource, files: list[str]) -> Path:

@@ -49,10 +49,8 @@ def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
         config = model_files.text_config(model_files.open_config(source, files))
         opened = model_files.open_tokenizer(source, files)
         recipe = resolve(wanted, settings, opened, config)
-        width, corrected = (
-            recipe.width(config),
-            model_files.is_corrected_by_name(opened, source, files),
-        )
+        width = recipe.width(config)
+        corrected = model_files.is_corrected_by_name(opened, source, files)
     if settings.backend == "sglang":
         require_servable(settings, recipe, source.json(files.config))
 

@@ -11,11 +11,8 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def four_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
+def four_threads(set_threads):
+    set_threads(4)
 
 
 @pytest.mark.parametrize(("items", "threads_each"), [(8, 1), (2, 2), (1, 4)])

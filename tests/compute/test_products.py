@@ -7,11 +7,8 @@ from tensorkiln.compute.products import with_fast_products
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+def one_thread(set_threads):
+    set_threads(1)
 
 
 @pytest.mark.parametrize(("dtype", "products"), [(torch.float32, 2), (torch.bfloat16, 0)])
