@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 import uuid
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ def backfill(
     def execute(run: Run) -> None:
         log.info("Running %s", run)
         run_id = str(uuid.uuid4())
-        with _terminable(instance, run_id):
+        with _keeping_sigterm(), _terminable(instance, run_id):
             result = definitions.resolve_job_def(run.job).execute_in_process(
                 _SILENT, instance, raise_on_error=False, run_id=run_id, tags=run.tags
             )
@@ -78,6 +78,16 @@ def backfill(
         execute(run)
     outcome.counts |= counts()
     return outcome
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Dagster leaves it with SIGINT's handler, and in a shell's background job that ignores it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _terminable(instance: dg.DagsterInstance, run_id: str) -> AbstractContextManager[None]:

@@ -1,9 +1,11 @@
 import shutil
+import signal
 import subprocess
 import sys
 import warnings
 
 import dagster as dg
+import pytest
 
 from tensorkiln import Cache
 from tests.tiny import PROMPTS, assert_holds, write_prompts
@@ -173,3 +175,17 @@ def test_remedies_work_where_they_are_printed(project, train, cli, monkeypatch):
     hint = "--on-error is the key on_error"
     assert hint in cli("status", "--project", project.root).out
     assert hint in backfill(project, status=1)["errors"][0]
+
+
+def test_a_backfill_in_the_background_still_heeds_sigterm_after_a_run(project, train, cli):
+    train()
+    # A shell starts background jobs with SIGINT ignored.
+    handlers = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: signal.default_int_handler}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        cli("backfill", "--project", project.root)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
