@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-oldest test-sglang lint gpu
+.PHONY: install demo test test-oldest test-sglang lint docs gpu gpu-pack
 
 install: $(INSTALLED)
 
@@ -19,11 +19,12 @@ demo: install
 	@$(BIN)/python -c 'from tensorkiln import Cache; tensor = Cache("demo/caches/prompts").get("fox"); print("Read back the prompt fox:", list(tensor.shape), tensor.dtype)'
 	@echo "Open the UI with: $(BIN)/tensorkiln ui --project demo"
 
+# Three workers keep two cores busy, since many tests wait for a daemon or a server.
 test: install
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-oldest: .venv-oldest/.installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 3 --dist worksteal
 
 # Each dependency at the floor of its range.
 .venv-oldest/.installed: pyproject.toml
@@ -45,6 +46,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install
+	$(BIN)/python -m tests.docs.commands
+
 # Installs nothing: a GPU machine has its own torch, and often no network.
 gpu:
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+
+# What such a machine may lack, in .gpu-pack. PACK='--python 3.11' chooses another Python.
+gpu-pack: install
+	$(BIN)/python -m benchmarks.gpu_pack $(PACK)

@@ -1,80 +1,106 @@
 """What the UI shows about a cache's table, shards and published version."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import dagster as dg
 import numpy as np
-import xxhash
 
 from tensorkiln.assets import reporting
 from tensorkiln.assets.reporting import Metadata
 from tensorkiln.core.checks import Check
-from tensorkiln.core.fingerprint import digest_json
-from tensorkiln.core.records import Json
+from tensorkiln.core.errors import KilnError
 from tensorkiln.core.wording import counted, readable_bytes
-from tensorkiln.embedders import Embedder
-from tensorkiln.store.catalogue import Catalogue
-from tensorkiln.store.counts import forecast
-from tensorkiln.store.folder import Folder
-from tensorkiln.store.inventory import take_inventory
-from tensorkiln.store.pipeline import Pipeline
-from tensorkiln.store.plan import Plan, read_receipt, receipts
-from tensorkiln.store.publish import skipped_rows
-from tensorkiln.store.rows import numbers, values
+from tensorkiln.store.format.catalogue import Catalogue
+from tensorkiln.store.format.folder import Folder
+from tensorkiln.store.pipeline import Pipeline, Summary
+from tensorkiln.store.write.counts import forecast
+from tensorkiln.store.write.inventory import Inventory, ShardFacts
+from tensorkiln.store.write.plan import (
+    CachePlan,
+    planned_rows,
+    read_receipt,
+    receipts,
+    skipped_inputs,
+)
 
+StoredShards = dict[int, tuple[str, ShardFacts] | None]
+_ROWS_SHOWN = 20_000
+"""The histogram and the preview are of the first ids, so that they cost the same at any size."""
 _HISTOGRAM_BARS = 12
 _HISTOGRAM_WIDTH = 40
 
 
-def data_version(plan: Plan) -> dg.DataVersion:
-    """Of the content, so that a touched file changes nothing."""
-    digest = xxhash.xxh3_64(digest_json(plan.identity).encode())
-    for id, key in zip(values(plan.rows["id"]), values(plan.rows["key"]), strict=True):
-        digest.update(f"{key}{len(id)}:{id}".encode())
-    return dg.DataVersion(digest.hexdigest())
-
-
-def table(embedder: Embedder, folder: Folder, plan: Plan) -> Metadata:
-    pipeline, preview = embedder.pipeline, embedder.preview(plan.rows)
+def table(pipeline: Pipeline, folder: Folder, plan: CachePlan) -> Metadata:
+    rows = list(islice(planned_rows(folder, plan), _ROWS_SHOWN))
+    preview = pipeline.preview(rows)
     sheet = preview.contact_sheet
     counts = forecast(pipeline, folder, plan)
     shown = (pipeline.noun, "added", "changed", "removed", "truncated", "skipped", *plan.counts)
     return {
-        "dagster/row_count": len(plan.rows),
+        "dagster/row_count": plan.totals.rows,
         **{name: counts[name] for name in shown},
         "tokens": counts["total_tokens"],
         "to_encode": counts["encoded"],
         "shards_to_build": counts["shards"],
         "bytes_to_write": counts["bytes"],
-        "recipe": dg.MetadataValue.json(plan.identity),
-        "lengths": _histogram(numbers(plan.rows["length"])),
+        "recipe": dg.MetadataValue.json(plan.spec.identity),
+        "lengths": _histogram(np.array([row.length for row in rows])),
         **({"contact_sheet": reporting.picture(sheet, "Some of the inputs")} if sheet else {}),
         "preview": reporting.table(preview.rows),
+        **(groups(pipeline.summarise(planned_rows(folder, plan))) if pipeline.summarise else {}),
     }
 
 
-def stored_shards(folder: Folder, plan: Plan, units: Iterable[int]) -> dict[int, Json]:
-    """What the inventory says of each unit's shard: nothing where all its rows were refused."""
-    inventory = take_inventory(folder, save=False)
+def groups(summary: Summary) -> Metadata:
+    counts = [int(str(list(record.values())[1])) for record in summary.table]
+    records = [
+        one | {"share": _bar(n, counts)} for one, n in zip(summary.table, counts, strict=True)
+    ]
+    said = dg.MetadataValue.text(" ".join(summary.sentences))
+    return {summary.title: reporting.table(records), "summary": said}
+
+
+def _decoded(pipeline: Pipeline, folder: Folder, catalogue: Catalogue) -> Metadata:
+    """The cache is published by now, so a sheet that cannot be made fails nothing."""
+    if not (pipeline.show_decoded and len(catalogue)):
+        return {}
+    rows = list(islice(catalogue.rows(), _ROWS_SHOWN))
+    try:
+        sheet = pipeline.show_decoded(folder.root, catalogue.spec.setup, rows)
+    except (KilnError, ImportError) as error:
+        return {"decoded": dg.MetadataValue.text(f"Not shown: {error}")}
+    return {"decoded": reporting.picture(sheet, "Sources beside their decoded latents")}
+
+
+def _bar(count: int, counts: Iterable[int]) -> str:
+    return "█" * int(np.ceil(_HISTOGRAM_WIDTH * count / max(counts)))
+
+
+def stored_shards(folder: Folder, plan: CachePlan, units: Iterable[int]) -> StoredShards:
+    """Each unit's shard: None where all its rows were refused."""
+    inventory = Inventory(folder, rows=False)
     sound = {
-        shard["unit"]: shard | {"name": name}
-        for name, shard in inventory.shards.items()
-        if name not in inventory.damaged
+        one.unit: (name, one) for name, one in inventory.shards.items() if inventory.is_sound(name)
     }
-    return {unit: sound.get(unit, {}) for unit in sorted(plan.units.keys() & set(units))}
+    return {unit: sound.get(unit) for unit in sorted(set(plan.all_units) & set(units))}
 
 
-def shards(folder: Folder, plan: Plan, stored: dict[int, Json]) -> dict[int, Metadata]:
+def shards(folder: Folder, plan: CachePlan, stored: StoredShards) -> dict[int, Metadata]:
     described = {}
-    for number, shard in stored.items():
-        unit, receipt = plan.units[number], read_receipt(folder, plan, number)
-        metadata: Metadata = {"dagster/row_count": unit.rows, "tokens": unit.tokens}
-        if shard:
-            metadata |= {"path": dg.MetadataValue.path(folder.root / shard["name"])}
-            metadata |= {"bytes": shard["bytes"]}
-            if shard["check"]:
-                metadata["error_against_plain_pass"] = shard["check"]["figure"]
+    for number, found in stored.items():
+        receipt = read_receipt(folder, plan, number)
+        metadata: Metadata = {"dagster/row_count": 0, "tokens": 0}
+        if found:
+            name, shard = found
+            metadata = {"dagster/row_count": shard.rows, "tokens": shard.tokens}
+            metadata |= {
+                "path": dg.MetadataValue.path(str(folder.root / name)),
+                "bytes": shard.file_bytes,
+            }
+            if shard.check:
+                metadata["error_against_plain_pass"] = reporting.rounded(shard.check["figure"])
         if receipt:
             metadata |= {"encoded": receipt.encoded, "copied": receipt.copied}
         if receipt and receipt.encoded:
@@ -84,21 +110,25 @@ def shards(folder: Folder, plan: Plan, stored: dict[int, Json]) -> dict[int, Met
     return described
 
 
-def cache(pipeline: Pipeline, folder: Folder, plan: Plan, catalogue: Catalogue) -> Metadata:
-    done = [receipt for receipt in receipts(folder, plan) if receipt.encoded]
+def cache(
+    pipeline: Pipeline, folder: Folder, plan: CachePlan, catalogue: Catalogue, *, new: bool
+) -> Metadata:
+    """With what the plan took, if it is this step that published it."""
+    done = [receipt for receipt in receipts(folder, plan) if new and receipt.encoded]
     encoded, size = sum(receipt.encoded for receipt in done), sum(catalogue.files.values())
     metadata: Metadata = {
-        "dagster/row_count": len(catalogue.rows),
-        "path": dg.MetadataValue.path(folder.root),
+        "dagster/row_count": len(catalogue),
+        "path": dg.MetadataValue.path(str(folder.root)),
         "version": catalogue.version,
-        **plan.changes,
+        **{how: count * new for how, count in plan.changes.items()},
         "encoded": encoded,
-        "tokens": int(numbers(catalogue.rows["length"]).sum()),
+        "tokens": catalogue.totals.tokens,
         "shards": len(catalogue.files),
         "bytes": size,
         "size": readable_bytes(size),
-        "recipe": dg.MetadataValue.json(plan.identity),
-        "model": dg.MetadataValue.json(plan.job["model"]),
+        "recipe": dg.MetadataValue.json(plan.spec.identity),
+        "model": dg.MetadataValue.json(plan.spec.setup["model"]),
+        **_decoded(pipeline, folder, catalogue),
     }
     if done:
         # Ranks work side by side, and each has its own time of loading.
@@ -109,28 +139,30 @@ def cache(pipeline: Pipeline, folder: Folder, plan: Plan, catalogue: Catalogue) 
     return metadata
 
 
-def agreement(stored: dict[int, Json]) -> Check:
+def agreement(stored: StoredShards) -> Check:
     """The sampled row that came closest to its limit, as the shards themselves record it."""
-    checks = [Check(**shard["check"]) for shard in stored.values() if shard.get("check")]
+    checks = [Check(**one.check) for _, one in filter(None, stored.values()) if one.check]
     if not checks:
         detail = (
-            "None of these shards has a sampled row: they were copied, or fell between samples."
+            f"Not checked: no row of {counted(len(stored), 'shards')} was compared. A shard has no "
+            "sample if its rows were copied, if the plain forward pass itself made them, or if it "
+            "fell between two samples."
         )
-        return Check("agrees_with_plain_pass", True, detail)
+        return Check("agrees_with_plain_pass", False, detail, blocking=False)
     worst = max(checks, key=lambda check: (check.figure or 0) / (check.limit or 1))
     detail = (
-        f"The largest relative error of a token in {counted(len(checks), 'sampled rows')}: "
-        f"{worst.detail}."
+        f"One row was compared in {len(checks):,} of {counted(len(stored), 'shards')}, and none in "
+        f"the rest. The figure is the largest relative error of a token: {worst.detail}."
     )
     return Check("agrees_with_plain_pass", worst.passed, detail, worst.figure, worst.limit)
 
 
-def cache_checks(folder: Folder, plan: Plan, catalogue: Catalogue) -> list[Check]:
+def cache_checks(folder: Folder, plan: CachePlan, catalogue: Catalogue) -> list[Check]:
     """Publishing refuses a missing id, and that failure is reported as this check too."""
-    skipped = skipped_rows(folder, plan)
+    skipped = skipped_inputs(folder, plan)
     return [
-        Check("every_id_present", True, f"All {len(catalogue.rows):,} ids are stored."),
-        agreement(stored_shards(folder, plan, plan.units)),
+        Check("every_id_present", True, f"All {len(catalogue):,} ids are stored."),
+        agreement(stored_shards(folder, plan, plan.all_units)),
         Check.of_offenders("no_rows_skipped", skipped, blocking=False),
     ]
 
@@ -146,7 +178,7 @@ def _histogram(lengths: np.ndarray[Any, Any]) -> dg.TableMetadataValue:
             {
                 "tokens": f"{shortest + bar * step} to {shortest + (bar + 1) * step - 1}",
                 "rows": int(count),
-                "share": "█" * int(np.ceil(_HISTOGRAM_WIDTH * count / counts.max())),
+                "share": _bar(count, counts),
             }
             for bar, count in enumerate(counts)
         ]

@@ -2,102 +2,134 @@
 
 from collections import Counter
 from functools import cached_property, partial
+from types import MappingProxyType
 
 import dagster as dg
 
-from tensorkiln.assets.group import Group
-from tensorkiln.assets.instance import set_partitions
-from tensorkiln.assets.reporting import Events, Metadata, check_results, table
+from tensorkiln.assets.group import INPUTS_CHECK, Group
+from tensorkiln.assets.instance import set_partitions, shown, unmaterialized
+from tensorkiln.assets.reporting import Events, Metadata, rounded, table
+from tensorkiln.assets.runs import PLAN_TAG, Run, keys_between
 from tensorkiln.assets.sources import Source
-from tensorkiln.assets.tags import PLANNED_TAG
-from tensorkiln.checkpoints.convert import Conversion, convert
-from tensorkiln.checkpoints.release import FORMAT_VERSION, Record
-from tensorkiln.checkpoints.series import Release, plan_series, source_files
+from tensorkiln.checkpoints.convert import Conversion, convert, refused_before
+from tensorkiln.checkpoints.record import FORMAT_VERSION, Record
+from tensorkiln.checkpoints.series import (
+    Release,
+    plan_series,
+    series_status,
+    series_warnings,
+    source_files,
+)
 from tensorkiln.checkpoints.settings import SeriesSettings
-from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.files.paths import destination
 from tensorkiln.core.fingerprint import digest_json, stamps_of
+from tensorkiln.core.status import Status
 from tensorkiln.core.wording import readable_bytes
+from tensorkiln.storage.published import is_sent, send, unless_unsent
 
-# The gate holds a whole model in memory, so epochs take turns.
-POOL = "tensorkiln_convert"
 _GATE = {
     "tensors": "Every tensor is accounted for, finite, and equal to its source after the cast.",
-    "loads": "transformers loads it with nothing missing, unexpected or re-initialised.",
-    "logits": "Its logits match an independent forward pass over the training-format weights.",
+    "loads": "Its library loads it with nothing missing, unexpected or re-initialised.",
+    "logits": "Its logits match the witness, or an independent forward pass.",
     "kv_cache": "Decoding with a KV cache equals the full forward pass.",
 }
 
 
-class SeriesSteps(Group[SeriesSettings]):
-    @cached_property
-    def partitions(self) -> dg.DynamicPartitionsDefinition:
-        return dg.DynamicPartitionsDefinition(name=f"{self.name}_epochs")
+class SeriesGroup(Group[SeriesSettings]):
+    verb, units, table = "converted", "epochs", "epochs"
+    jobs = MappingProxyType({"convert": (["converted"], "Convert, check and publish one epoch.")})
+    pool = "tensorkiln_convert"  # a conversion uses every core and the disk, so epochs take turns
 
     @cached_property
     def sources(self) -> list[Source]:
         run = Source(
             self.key("training_run"),
             "The trainer's saved checkpoints, settings and tokenizer.",
-            {"pytorch"},
+            "pytorch",
             lambda: stamps_of(source_files(self.settings)),
             self.settings.model_dump(mode="json"),
         )
         return [run]
 
+    def assets(self) -> list[dg.AssetsDefinition]:
+        entry, asset = (
+            self.settings,
+            partial(self.asset, code_version=f"conversion-{FORMAT_VERSION}"),
+        )
 
-def checkpoint_assets(steps: SeriesSteps) -> list[dg.AssetsDefinition]:
-    name, entry, partitions = steps.name, steps.settings, steps.partitions
-    table_key, converted_key = steps.key("epochs"), steps.key("converted")
-    asset = partial(steps.asset, code_version=f"conversion-{FORMAT_VERSION}")
+        @asset(
+            self.table,
+            "Each checkpoint: released, to be converted or waiting, and why.",
+            deps=["training_run"],
+            kinds={"python"},
+            checks={"none_waiting": "Every wanted checkpoint is whole."} | INPUTS_CHECK,
+        )
+        def epochs(context: dg.AssetExecutionContext) -> Events:
+            series = plan_series(entry)
+            releases, left_out = series.releases, series.unused + series.waiting
+            set_partitions(context.instance, self.partitions_name, [one.key for one in releases])
+            recipe = entry.model_dump_json(exclude={"epochs"})
+            yield from self.planned(
+                recipe, _table(releases), self._runs(context.instance, releases)
+            )
+            yield Check.of_offenders("none_waiting", left_out, blocking=False)
 
-    @asset(
-        table_key,
-        "Each checkpoint: released, to be converted or waiting, and why.",
-        deps=[source.key for source in steps.sources],
-        kinds={"python"},
-        checks={"none_waiting": "Every wanted checkpoint is whole."},
-    )
-    def epochs(context: dg.AssetExecutionContext) -> Events:
-        series = plan_series(entry)
-        set_partitions(context.instance, partitions, [one.key for one in series.releases])
-        rows = [
-            {"partition": one.key, "state": one.state, "reason": one.reason}
-            for one in reversed(series.releases)
+        @asset(
+            "converted",
+            "A Hugging Face folder that has passed the gate. It outlives its checkpoint.",
+            deps=[self.table],
+            kinds={"huggingface", "safetensors"},
+            partitions_def=self.partitions,
+            partition_label="epoch",
+            checks=_GATE,
+            pool=self.pool,
+        )
+        def converted(context: dg.AssetExecutionContext) -> Events:
+            key, run = context.partition_key, context.run
+            if not (found := plan_series(entry, only=key).releases):
+                raise InputError(f"{key} is no longer whole and wanted. Run {self.name}_plan.")
+            by_hand = PLAN_TAG not in run.tags or run.parent_run_id is not None
+            done = _bring_up_to_date(found[0], try_again=by_hand)
+            metadata = _metadata(found[0], done) | send(found[0].settings.out_dir)
+            yield self.published(context, _version(done.record), metadata)
+            yield from done.checks
+
+        return [epochs, converted]
+
+    def likely_keys(self) -> list[str]:
+        return [release.key for release in plan_series(self.settings, dry_run=True).releases]
+
+    def runs_between(self, instance: dg.DagsterInstance, first: str, last: str) -> list[Run]:
+        keys = keys_between(self.name, self.likely_keys(), first, last)
+        return [Run(f"{self.name}_convert", key) for key in keys]
+
+    def status(self, *, rehearsed: bool) -> Status:
+        status = series_status(self.name, self.settings, rehearsed=rehearsed)
+        if not destination(self.settings.out_dir):
+            return status
+        releases = plan_series(self.settings, dry_run=True).releases
+        return unless_unsent(status, self.name, [one.settings.out_dir for one in releases])
+
+    def warnings(self) -> list[str]:
+        return series_warnings(self.settings)
+
+    def _runs(self, instance: dg.DagsterInstance, releases: list[Release]) -> list[Run]:
+        """Those that will fail come last, so that their checks are the ones on show."""
+        asset = self.key("converted")
+        unknown = unmaterialized(instance, asset, self.partitions, [one.key for one in releases])
+        return [
+            Run(f"{self.name}_convert", one.key)
+            for one in sorted(releases, key=lambda one: one.state == "blocked")
+            if one.state != "fresh"
+            or one.key in unknown
+            or not is_sent(one.settings.out_dir)
+            or shown(instance, asset, "version", one.key) != (one.record and _version(one.record))
         ]
-        counts = Counter[str](one.state for one in series.releases)
-        yield dg.MaterializeResult(
-            metadata={"dagster/row_count": len(rows), **counts, "newest_first": table(rows)},
-            # Of the settings alone: a new or pruned epoch must not make the others look stale.
-            data_version=dg.DataVersion(digest_json(entry.model_dump_json(exclude={"epochs"}))),
-        )
-        check = Check.of_offenders("none_waiting", series.waiting, blocking=False)
-        yield from check_results(context, [check])
-
-    @asset(
-        converted_key,
-        "A Hugging Face folder that has passed the gate. It outlives its checkpoint.",
-        deps=[table_key],
-        kinds={"huggingface", "safetensors"},
-        partitions_def=partitions,
-        checks=_GATE,
-        pool=POOL,
-    )
-    def converted(context: dg.AssetExecutionContext) -> Events:
-        key = context.partition_key
-        if not (found := plan_series(entry, only=key).releases):
-            raise InputError(f"{key} is no longer a whole, wanted checkpoint. Run {name}_plan.")
-        done = _bring_up_to_date(found[0], try_again=PLANNED_TAG not in context.run.tags)
-        yield dg.MaterializeResult(
-            metadata=_metadata(found[0], done),
-            data_version=dg.DataVersion(release_version(done.record)),
-        )
-        yield from check_results(context, done.checks)
-
-    return [epochs, converted]
 
 
-def release_version(record: Record) -> str:
+def _version(record: Record) -> str:
     return digest_json([record["files"], record["verify"]])
 
 
@@ -107,22 +139,27 @@ def _bring_up_to_date(release: Release, *, try_again: bool) -> Conversion:
     if release.checkpoint is None:
         raise InputError(f"{release.settings.out_dir}: {release.reason}")
     if release.refusal and not try_again:
-        headline = f"The gate refused {release.checkpoint.folder}, and it has not changed since."
-        raise CheckError(headline, release.refusal)
-    return convert(release.checkpoint, release.settings)
+        raise refused_before(release.checkpoint, release.refusal)
+    return convert(release.checkpoint, release.settings, keep_refusal=True)
+
+
+def _table(releases: list[Release]) -> Metadata:
+    rows = [{"partition": one.key, "state": one.state, "reason": one.reason} for one in releases]
+    counts = Counter[str](one.state for one in releases)
+    return {"dagster/row_count": len(rows), **counts, "newest_first": table(rows[::-1])}
 
 
 def _metadata(release: Release, done: Conversion) -> Metadata:
     record = done.record
     return {
+        "epoch": release.key,
         "path": dg.MetadataValue.path(release.settings.out_dir),
-        "version": release_version(record),
         "converted_now": done.converted,
         **record["source"],
         **{name: record[name] for name in ("weights", "dtype", "tensors", "shards", "verify")},
         "size": readable_bytes(record["bytes"]),
         **{
-            f"{check.name}_error": check.figure
+            f"{check.name}_error": rounded(check.figure)
             for check in done.checks
             if check.name in ("logits", "kv_cache") and check.figure is not None
         },

@@ -15,25 +15,25 @@ Events = Iterator[Any]
 Metadata = dict[str, Any]
 
 
-def check_results(context: dg.AssetExecutionContext, checks: list[Check]) -> Events:
-    """A result for each of these checks that the running asset declares."""
-    by_name = {check.name: check for check in checks}
-    for key in context.selected_asset_check_keys:
-        if check := by_name.get(key.name):
-            figures = {"figure": check.figure, "limit": check.limit}
-            metadata: dict[str, Any] = {k: float(v) for k, v in figures.items() if v is not None}
-            if check.offenders:
-                metadata["offenders"] = table([{"offender": one} for one in check.offenders])
-            yield dg.AssetCheckResult(
-                asset_key=key.asset_key,
-                check_name=key.name,
-                passed=check.passed,
-                severity=dg.AssetCheckSeverity.ERROR
-                if check.blocking
-                else dg.AssetCheckSeverity.WARN,
-                description=plain_markdown(check.detail) or None,
-                metadata=metadata,
-            )
+def check_fields(check: Check, about: Metadata) -> dict[str, Any]:
+    """What Dagster's two classes for a result share. `about` says which partition it is of."""
+    figures = {"figure": check.figure, "limit": check.limit}
+    metadata = about | {name: rounded(one) for name, one in figures.items() if one is not None}
+    if check.offenders:
+        metadata["offenders"] = table([{"offender": one} for one in check.offenders])
+    lines = [f"{name.capitalize()} {key}." for name, key in about.items()] + [check.detail]
+    return {
+        "check_name": check.name,
+        "passed": check.passed,
+        "severity": dg.AssetCheckSeverity["ERROR" if check.blocking else "WARN"],
+        "description": plain_markdown(" ".join(lines).strip()) or None,
+        "metadata": metadata,
+    }
+
+
+def rounded(figure: float) -> float:
+    """To three significant digits. A count stays whole."""
+    return float(figure if isinstance(figure, int) else f"{figure:.3g}")
 
 
 def table(records: list[dict[str, Any]]) -> dg.TableMetadataValue:

@@ -30,9 +30,9 @@ from tensorkiln.checkpoints.hrm.demo import describe_run
 from tensorkiln.checkpoints.hrm.settings import read_run_settings
 from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.release import publish
-from tensorkiln.checkpoints.runs import Checkpoint
+from tensorkiln.checkpoints.runs.listing import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles
 
 RANKS = 2
 EPOCH = "fsdp2_epoch_1"
@@ -55,8 +55,11 @@ def save_as_rank(rank, run, meeting):
     mesh = init_device_mesh("cpu", (RANKS,))
     torch.manual_seed(rank)
     weights = {}
-    for name, (rows, *rest) in parameter_shapes(read_run_settings(run, Sources())).items():
-        mine = torch.randn(rows // RANKS, *rest).mul_(WIDTH**-0.5)
+    settings = read_run_settings(run, SourceFiles())
+    for name, (rows, *rest) in parameter_shapes(settings).items():
+        # Without the usual scaling by depth, hundreds of random layers blow up any rounding.
+        depth = settings.n_layers if "o_proj" in name or "down_proj" in name else 1
+        mine = torch.randn(rows // RANKS, *rest).mul_((WIDTH * depth) ** -0.5)
         weights[name] = DTensor.from_local(mine, mesh, [Shard(0)])
     state = {
         name: dict.fromkeys(("exp_avg", "exp_avg_sq", "param_ema"), weight)

@@ -8,7 +8,9 @@ python -m benchmarks.embed PartiPrompts.tsv --model random-qwen3.5-9b --device c
 
 import argparse
 import json
+import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,10 +25,10 @@ from benchmarks.machine import describe, matmul_rates
 from benchmarks.random_models import SHAPES, make_model
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
-from tensorkiln.prompts.settings import PromptSettings
-from tensorkiln.prompts.table import read_prompts
-from tensorkiln.text.batching import tree_batches
-from tensorkiln.text.named_recipes import RECIPES
+from tensorkiln.sources.prompts.parse import Kind, parse
+from tensorkiln.sources.prompts.settings import PromptSettings, find_prompt_files
+from tensorkiln.text.forward.batching import packs
+from tensorkiln.text.recipes.named import RECIPES
 
 BATCH_SIZES = (8, 32)
 
@@ -43,6 +45,8 @@ def parse_arguments():
     add("--count", type=int, help="a seeded sample; past the file's size, copies with mixed words")
     add("--plain-count", type=int, default=24, help="prompts for each plain loop")
     add("--batched-count", type=int, default=192, help="prompts for sentence-transformers, or 0")
+    add("--beside", type=Path, help="another checkout, whose command runs in turn with this one's")
+    add("--rounds", type=int, default=1, help="runs of each command; the median counts")
     add("--folder", type=Path, help="where to write; default: the temporary folder")
     return parser.parse_args()
 
@@ -66,19 +70,38 @@ def render(text, template, tokenizer):
     return text if template == "none" else RECIPES[template].fields["template"].format(text)
 
 
-def run_tensorkiln(model, texts, options, folder):
-    """The command's result, and the wall time of a second process that has nothing to do."""
+def run_embed(flags, out, checkout=None):
+    """The `--json` result of the real command, in a new process."""
+    command = [sys.executable, "-P", "-m", "tensorkiln", "embed", "--json", *flags, "--out", out]
+    paths = [str(checkout or Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return json.loads(subprocess.check_output(list(map(str, command)), env=environment))
+
+
+def run_in_turns(flags, folder, rounds, beside):
+    """The median run of this checkout, which leaves `folder/cache`, and that of the other."""
+    results = {name: [] for name in ([beside, None] if beside else [None])}
+    for checkout in list(results) * rounds:
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        results[checkout].append(run_embed(flags, folder / "cache", checkout))
+    for checkout, runs in results.items():
+        runs.sort(key=lambda run: run["encode_seconds"])
+        seconds = ", ".join(f"{run['encode_seconds']:.1f}" for run in runs)
+        print(f"encode_seconds of {checkout or 'this checkout'}: {seconds}", flush=True)
+    return results[None][rounds // 2], beside and results[beside][rounds // 2]
+
+
+def write_prompts(path, texts):
     rows = (json.dumps({"id": number, "prompt": text}) for number, text in enumerate(texts))
-    (folder / "prompts.jsonl").write_text("\n".join(rows))
-    command = [sys.executable, "-m", "tensorkiln", "embed", "--json", "--model", model]
-    command += ["--prompts", folder / "prompts.jsonl", "--out", folder / "cache"]
-    command += ["--recipe" if options.template in RECIPES else "--template", options.template]
-    command += ["--device", options.device]
-    result = json.loads(subprocess.check_output(command))
-    started = time.perf_counter()
-    if json.loads(subprocess.check_output(command))["encoded"]:
-        raise RuntimeError("the second run encoded prompts again")
-    return result, time.perf_counter() - started
+    path.write_text("\n".join(rows))
+    return path
+
+
+def read_prompts(path):
+    settings = PromptSettings(prompts=[path])
+    files = find_prompt_files(settings).main
+    found = (one for file in files for one in parse(file, settings, override=False))
+    return [text for kind, *_, text in found if kind < Kind.NOTICE]
 
 
 def flop_a_token(model):
@@ -89,8 +112,7 @@ def flop_a_token(model):
 
 
 def main(options, folder):
-    table = read_prompts(PromptSettings(prompts=[options.prompts]), folder, keep=False).rows
-    in_file = table["text"].to_pylist()
+    in_file = read_prompts(options.prompts)
     texts = list(dict.fromkeys(choose(in_file, options.count or len(in_file))))
     model, device = options.model, options.device
     if model in SHAPES:
@@ -100,12 +122,19 @@ def main(options, folder):
     rendered = {text: render(text, options.template, tokenizer) for text in {*texts, *in_file}}
     sequences = tokenizer([rendered[text] for text in texts])["input_ids"]
     tokens = sum(map(len, sequences))
-    distinct = next(tree_batches(dict(enumerate(sequences)), tokens)).tokens.size
+    distinct = next(packs(dict(enumerate(sequences)), tokens)).tokens.size
     print(f"{describe(device)}\n{options.model}, {options.prompts.name}, {options.template}")
     print(f"{len(texts):,} prompts, {tokens:,} tokens, {distinct:,} distinct prefixes", flush=True)
 
     peaks = matmul_rates(device)
-    result, idle_seconds = run_tensorkiln(model, texts, options, folder)
+    flags = ["--model", model, "--prompts", write_prompts(folder / "prompts.jsonl", texts)]
+    flags += ["--recipe" if options.template in RECIPES else "--template", options.template]
+    flags += ["--device", device, "--compute-dtype", "float32" if device == "cpu" else "auto"]
+    result, other = run_in_turns(flags, folder, options.rounds, options.beside)
+    started = time.perf_counter()
+    if run_embed(flags, folder / "cache")["encoded"]:
+        raise RuntimeError("the second run encoded prompts again")
+    idle_seconds = time.perf_counter() - started
     ours = tokens / result["encode_seconds"]
     peaks = {name: max(rate, peaks[name]) for name, rate in matmul_rates(device).items()}
 
@@ -115,6 +144,10 @@ def main(options, folder):
 
     encoder = result["encoder"]
     report(f"tensorkiln, {encoder['compute_dtype']}, {encoder['path']} path", ours)
+    if other:
+        report(
+            f"{options.beside}, {other['encoder']['path']} path", tokens / other["encode_seconds"]
+        )
     by_length = sorted(texts, key=len, reverse=True)
     sample = [by_length[at] for [at] in baselines.spread(len(texts), options.plain_count)]
     inputs = [rendered[text] for text in sample]

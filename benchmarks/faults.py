@@ -1,4 +1,4 @@
-"""The long form of the fault harness: 200 kills of the real commands.
+"""The long form of the fault harness: 1,000 kills of the real commands.
 
 python -m benchmarks.faults [--seed N] [--only SCENARIO ...]
 
@@ -12,7 +12,8 @@ from collections import Counter
 from benchmarks.machine import describe
 from tests.faults.harness import trials
 
-KILLS = {"embed": 72, "embed-media": 36, "probe": 16, "convert": 22, "gc": 36, "repair": 18}
+KILLS = {"embed": 180, "embed-media": 60, "migrate": 240, "merge": 240, "gc": 180, "repair": 60}
+KILLS |= {"probe": 20, "convert": 20}
 POLITE = [signal.SIGTERM, signal.SIGINT]
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 python -m benchmarks.gpu                  # everything
 python -m benchmarks.gpu tests text       # some steps
 python -m benchmarks.gpu --device cpu     # a rehearsal, with small models
+
+Packages that this Python lacks come from the folder that `benchmarks.gpu_pack` makes.
 """
 
 import argparse
@@ -12,20 +14,23 @@ import random
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-STEPS = ["tests", "text", "media"]
-# Package -> module. An image with torch and transformers has most of them.
-NEEDS = {"pillow": "PIL", "pyyaml": "yaml"}
-NEEDS |= {name: name for name in ("av", "cyclopts", "ftfy", "numpy", "pyarrow", "pydantic", "rich")}
-NEEDS |= {name: name for name in ("pytest", "threadpoolctl", "torch", "transformers", "xxhash")}
+from benchmarks.gpu_pack import GPU, LATENTS, MEDIA, PACK, ROOT, TEXT, requirements, supply
+
+STEPS = ["tests", "text", "media", "latents", "features"]
 SIZES = {
-    "cuda": {"text": ["--model=random-qwen3.5-9b", "--count=50000"], "media": []},
+    "cuda": {
+        "text": ["--model=random-qwen3.5-9b", "--count=50000"],
+        "media": [],
+        "latents": [],
+        "features": ["--random"],
+    },
     "cpu": {
         "text": ["--model=random-qwen3.5-small", "--count=8", "--plain-count=1"],
         "media": ["--depth=1", "--images=2", "--bfloat16-images=1", "--rounds=1"],
+        "latents": ["--pictures=4", "--resolution=64", "--rounds=1"],
+        "features": ["--pictures=4", "--rounds=1", "--random"],
     },
 }
 
@@ -40,16 +45,43 @@ def write_prompts(path):
     return path
 
 
-def commands(options, scratch):
-    # Other test files may import what this machine lacks, so they are not even collected.
-    files = [path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()]
-    prompts = options.prompts.absolute() if options.prompts else write_prompts(scratch / "a.jsonl")
+def parts(step, options, scratch):
+    """The title of each part of a step, the packages that it needs, and its command."""
     common, sizes = ["--device", options.device, "--folder", scratch], SIZES[options.device]
-    return {
-        "tests": ["pytest", "-q", "-m", "gpu and not hub", *sorted(files)],
-        "text": ["benchmarks.embed", prompts, "--batched-count=0", *common, *sizes["text"]],
-        "media": ["benchmarks.media", *common, *sizes["media"]],
-    }
+    if step == "text":
+        prompts = (options.prompts or write_prompts(scratch / "a.jsonl")).absolute()
+        command = ["benchmarks.embed", prompts, "--batched-count=0", *common, *sizes["text"]]
+        return [("text", TEXT, command)]
+    if step == "media":
+        return [("media", MEDIA, ["benchmarks.media", *common, *sizes["media"]])]
+    if step != "tests":
+        needs = LATENTS if step == "latents" else MEDIA
+        return [(step, needs, ["benchmarks.pictures", step, *common, *sizes[step]])]
+    # Other test files may import what this machine lacks, so they are not even collected.
+    files = {path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
+    of_media = {path for path in files if path.is_relative_to(ROOT / "tests/vision")}
+    of_latents = {path for path in files if path.is_relative_to(ROOT / "tests/latents")}
+    pytest = ["pytest", "-q", "-m", "gpu and not hub"]
+    return [
+        ("text tests", [*TEXT, "pytest"], [*pytest, *sorted(files - of_media - of_latents)]),
+        ("media tests", [*MEDIA, "pytest"], [*pytest, *sorted(of_media)]),
+        ("latent tests", [*LATENTS, "pytest"], [*pytest, *sorted(of_latents)]),
+    ]
+
+
+def run(needs, command, pack, site):
+    if lacking := supply(requirements(needs), pack, site):
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        print(
+            f"This needs {' '.join(lacking)}. Install that, or bring the folder {PACK.name} from a "
+            f"machine with a network: make gpu-pack PACK='--python {version}'",
+            flush=True,
+        )
+        return False
+    paths = os.pathsep.join(filter(None, [str(ROOT), str(site), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    command = [sys.executable, "-m", *command]
+    return not subprocess.run(command, cwd=ROOT, env=environment).returncode
 
 
 def main():
@@ -60,26 +92,27 @@ def main():
     parser.add_argument("--device", choices=list(SIZES), default="cuda")
     parser.add_argument("--prompts", type=Path, help="default: made-up ones")
     parser.add_argument("--folder", type=Path, help="for some 30 GB; default: the temporary folder")
+    parser.add_argument("--pack", type=Path, default=PACK, help=f"default: {PACK.name}")
     options = parser.parse_args()
     if unknown := set(options.steps) - set(STEPS):
         parser.error(f"there is no step {', '.join(sorted(unknown))}, only {', '.join(STEPS)}")
-    if missing := [package for package, module in NEEDS.items() if not find_spec(module)]:
-        parser.error(f"install these first: {' '.join(missing)}")
     if options.device == "cuda":
         import torch
 
         if not torch.cuda.is_available():  # every test would skip, which looks like a pass
             parser.error("torch sees no GPU. To rehearse without one, add --device cpu")
 
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     failed = []
-    for step in options.steps or STEPS:
-        print(f"\n== {step}", flush=True)
-        with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-            command = [sys.executable, "-m", *commands(options, Path(scratch).absolute())[step]]
-            if subprocess.run(command, cwd=ROOT, env=environment).returncode:
-                failed.append(step)
+    with tempfile.TemporaryDirectory(dir=options.folder) as unpacked:
+        site = Path(unpacked).absolute()
+        if options.device == "cuda" and (lacking := supply(requirements(GPU), options.pack, site)):
+            print(f"Without {' '.join(lacking)}, linear attention is slow.", flush=True)
+        for step in options.steps or STEPS:
+            with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+                for title, needs, command in parts(step, options, Path(scratch).absolute()):
+                    print(f"\n== {title}", flush=True)
+                    if not run(needs, command, options.pack, site):
+                        failed.append(title)
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -1,18 +1,23 @@
 """`embed-media` beside a plain loop, with random weights of the released tower's shape.
 
     python -m benchmarks.media [--device cuda] [--folder DIR]
+    python -m benchmarks.media --memory [NAME ...] [--max-pixels N] [--folder DIR]
 
 The plain loop decodes an image, then runs transformers' processor and tower on it, deepstack
 mergers included, and stores nothing. The contenders take turns, and each one's median counts.
+`--memory` instead gives the whole command's peak on very large pictures, with a tiny tower (Linux).
 """
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -22,11 +27,12 @@ from transformers import Qwen2VLImageProcessorPil, Qwen3VLVisionConfig, Qwen3VLV
 from benchmarks.machine import describe, matmul_rates
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
-from tensorkiln.store.folder import Folder
-from tensorkiln.store.plan import receipts, required_plan
+from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.update import update
-from tensorkiln.vision.checkpoint import SINGLE_FILE, Architecture
-from tensorkiln.vision.demo import draw_polygon, write_random_checkpoint
+from tensorkiln.store.write.plan import receipts, required_plan
+from tensorkiln.vision.ming.architecture import Architecture
+from tensorkiln.vision.ming.checkpoint import SINGLE_FILE
+from tensorkiln.vision.ming.demo import draw_polygon, write_random_checkpoint
 from tensorkiln.vision.pipeline import MEDIA
 from tensorkiln.vision.settings import MediaSettings
 
@@ -34,6 +40,28 @@ SIZES = {
     "cpu": [(224, 224), (320, 256), (128, 128), (384, 288), (256, 192), (448, 448), (192, 288)],
     "cuda": [(256, 256), (640, 480), (512, 512), (1024, 768), (384, 288), (768, 1024), (448, 448)],
 }
+LARGE_SIDE = 12_000
+# A mode, and Pillow's options. The orientation is that of a phone held upright.
+LARGE = {
+    "rgb.png": ("RGB", {}),
+    "rgba.png": ("RGBA", {}),
+    "palette.png": ("P", {"transparency": 0}),
+    "16-bit.png": ("I;16", {}),
+    "turned-rgba.png": ("RGBA", {"orientation": 6}),
+    "turned.jpg": ("RGB", {"orientation": 6}),
+    "progressive.jpg": ("RGB", {"progressive": True}),
+    "progressive-444.jpg": ("RGB", {"progressive": True, "subsampling": 0}),
+    "palette.gif": ("P", {}),
+    "turned.tif": ("RGB", {"orientation": 6}),
+    "lossless.webp": ("RGB", {"lossless": True, "method": 0}),
+    "lossy.avif": ("RGB", {"speed": 10}),
+}
+PRINT_PEAK = "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+EMBED = "import sys; from tensorkiln.cli.main import main; assert not main(sys.argv[1:])"
+SHEET = (
+    "import sys, pathlib; from tensorkiln.media.contact_sheet import contact_sheet, thumbnail; "
+    "contact_sheet([(path, thumbnail(pathlib.Path(path))) for path in sys.argv[1:]])"
+)
 
 
 def make_inputs(folder, shape, device, count):
@@ -138,6 +166,48 @@ def measure(options, folder):
     print(f"tensorkiln in {dtype}: largest token error against plain float32 {error:.2%}")
 
 
+def write_large(path):
+    mode, options = LARGE[path.name]
+    tags = Image.Exif()
+    tags[0x0112] = options.get("orientation", 1)
+    values = np.random.default_rng(0).integers(0, 256, (300, 300, 4), np.uint8)
+    image = Image.fromarray(values).resize((1500, 1500), Image.Resampling.BICUBIC)
+    if mode == "I;16":
+        image = Image.fromarray(np.asarray(image)[..., 0].astype(np.uint16) * 257)
+    else:
+        image = image if mode == "RGBA" else image.convert("RGB").convert(mode)
+    image = image.resize((LARGE_SIDE, LARGE_SIDE), Image.Resampling.NEAREST)
+    image.save(path, compress_level=1, exif=tags, **options)
+
+
+def peak_gigabytes(script, *arguments):
+    command = [sys.executable, "-c", script + PRINT_PEAK, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return int(done.stdout.split()[-1]) * 1024 / 1e9
+
+
+def measure_memory(options, folder):
+    def embed(*paths):
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            flags = ["--model", folder / "tiny", "--media", *paths, "--out", out, "--device", "cpu"]
+            flags += ["--max-pixels", options.max_pixels, "--video-max-pixels", options.max_pixels]
+            return peak_gigabytes(EMBED, "embed-media", *flags)
+
+    write_random_checkpoint(folder / "tiny")
+    draw_polygon(64, 64, 3).save(folder / "small.png")
+    print(f"{describe('cpu')}; {LARGE_SIDE:,} x {LARGE_SIDE:,} pixels")
+    print(f"{'a 64 x 64 picture':24}{embed(folder / 'small.png'):.2f} GB")
+    paths = [folder / name for name in options.memory or LARGE]
+    for path in paths:
+        if not path.exists():
+            write_large(path)
+        print(f"{path.name:24}{embed(path):.2f} GB", flush=True)
+    if pngs := [path for path in paths if path.suffix == ".png"]:
+        print(f"{'the PNGs in one run':24}{embed(*pngs):.2f} GB")
+        print(f"{'their contact sheet':24}{peak_gigabytes(SHEET, *pngs):.2f} GB")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(SIZES), default="cpu")
@@ -146,6 +216,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--images", type=int, help="default: 7 on a CPU, 2,000 on a GPU")
     parser.add_argument("--bfloat16-images", type=int, help="default: 1 on a CPU, else all")
+    parser.add_argument("--memory", nargs="*", choices=list(LARGE), help="default: all of them")
+    parser.add_argument("--max-pixels", type=int, default=1_310_720, help="for --memory")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
     options.images = options.images or (7 if on_cpu else 2000)
@@ -154,7 +226,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        measure(options, folder)
+        (measure if options.memory is None else measure_memory)(options, folder)
 
 
 if __name__ == "__main__":

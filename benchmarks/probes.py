@@ -17,15 +17,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.machine import describe
-from tensorkiln.core.atomic import sync
+from tensorkiln.core.files.atomic import sync
 from tensorkiln.core.fingerprint import digest_file
 from tensorkiln.probes import demo
-from tensorkiln.probes.plan import plan as make_plan
-from tensorkiln.probes.plan import writing
-from tensorkiln.probes.publish import publish
-from tensorkiln.probes.report import report
+from tensorkiln.probes.report.refresh import report
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.update import build_needed
+from tensorkiln.probes.write.plan import plan as make_plan
+from tensorkiln.probes.write.plan import writing
+from tensorkiln.probes.write.publish import publish
 
 PROMPTS = 10
 
@@ -47,15 +47,15 @@ def settings(folder, hy, prompts):
 
 def one_run(folder, hy, prompts):
     """Runs in a process of its own, so that the peak is this run's."""
-    import tensorkiln.probes.build
-    import tensorkiln.probes.measure  # noqa: F401  start-up is not timed
+    import tensorkiln.probes.report.measure
+    import tensorkiln.probes.write.build  # noqa: F401  start-up is not timed
 
     chosen = ProbeSettings(**settings(folder, hy, prompts))
     for item in make_plan(chosen).items:
         digest_file(item.sources[0])  # into the page cache, where the copy's input is too
     started = time.perf_counter()
     with writing(chosen) as plan:
-        build_needed(plan, plan.wanted)
+        list(build_needed(plan, plan.wanted))
         publish(plan)
         published = time.perf_counter()
         report(plan)

@@ -1,1 +1,1 @@
-"""Asset jobs."""
+"""Asset jobs, and running them without a daemon."""

@@ -14,15 +14,15 @@ from tensorkiln.text.settings import EmbedSettings
 AnySettings = TypeVar("AnySettings", bound=CacheSettings)
 
 
-class Encoder(dg.ConfigurableResource[None]):
+class EncoderResource(dg.ConfigurableResource[None]):
     """The device and the compute dtype of a cache's encoder."""
 
     device: str = Field("auto", description="auto, cpu or cuda.")
     compute_dtype: str = Field("auto", description="auto, bfloat16, float16 or float32.")
 
     @staticmethod
-    def of(settings: CacheSettings) -> "Encoder":
-        kind = PromptEncoder if isinstance(settings, EmbedSettings) else Encoder
+    def of(settings: CacheSettings) -> "EncoderResource":
+        kind = PromptEncoder if isinstance(settings, EmbedSettings) else EncoderResource
         return kind(**settings.model_dump(mode="json", include=set(kind.model_fields)))
 
     def applied_to(self, settings: AnySettings) -> AnySettings:
@@ -35,7 +35,7 @@ class Encoder(dg.ConfigurableResource[None]):
             raise InputError(listing("Check the encoder's configuration:", problems)) from error
 
 
-class PromptEncoder(Encoder):
+class PromptEncoder(EncoderResource):
     """The device, the compute dtype and the back end of a prompt cache's encoder."""
 
     backend: str = Field("transformers", description="transformers or sglang.")

@@ -2,8 +2,6 @@
 
 Dagster leaves a killed run `STARTED` and its pool slot taken, for ever where there is no daemon.
 So each run holds a lock on a file, and whoever finds such a lock free ends that run.
-
-Dagster has no public way to end a run or to look at a pool. Only this file uses its others.
 """
 
 import os
@@ -19,11 +17,10 @@ from typing import Self
 import dagster as dg
 from pydantic import PrivateAttr
 
-from tensorkiln.core.atomic import remove, temporary_path
 from tensorkiln.core.background import in_thread
-from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.core.files.atomic import remove, temporary_path
+from tensorkiln.core.files.locks import opened_lock, try_lock
 from tensorkiln.core.progress import log
-from tensorkiln.core.records import read_record, write_record
 from tensorkiln.project.file import Project
 
 KEY = "tensorkiln_lease"
@@ -78,7 +75,8 @@ def end_killed_runs(instance: dg.DagsterInstance, folder: Path) -> None:
             if not try_lock(lock.fileno()) or not os.path.exists(path):
                 continue
             run = instance.get_run_by_id(path.parent.name.partition("_")[0])
-            # These are what Dagster's own monitoring daemon calls.
+            # Private, as Dagster has no public call for either. Its monitor makes the same two,
+            # but needs a daemon, and cannot tell that a local run's process is dead.
             if run and not run.is_finished:
                 instance.report_run_failed(run, "The run's process was killed.")
             if run and instance.event_log_storage.supports_global_concurrency_limits:
@@ -87,26 +85,23 @@ def end_killed_runs(instance: dg.DagsterInstance, folder: Path) -> None:
 
 
 def wait_for_slot(instance: dg.DagsterInstance, folder: Path, pool: str) -> None:
-    """Dagster's own wait, in a run's process, keeps a core busy and ignores Ctrl-C."""
-    storage = instance.event_log_storage
-    if not storage.supports_global_concurrency_limits:
-        return
+    """Dagster's own wait, in a run's process, keeps a core busy."""
     for look in count():
         end_killed_runs(instance, folder)
-        slots = storage.get_concurrency_info(pool)
-        if not 0 < slots.slot_count <= slots.active_slot_count:
+        if not (holders := pool_runs(instance, pool)[0]):
             return
         if look == 0:
-            runs = ", ".join(sorted(run[:8] for run in slots.active_run_ids))
+            runs = ", ".join(sorted(run[:8] for run in holders))
             log.info("Waiting for the pool %s, held by the run %s", pool, runs)
         time.sleep(1)
 
 
-def mark_needs_mending(folder: Path, pipeline: str, run_id: str) -> None:
-    """Tell the pipeline's sensor that this run failed for a reason that no retry changes."""
-    with suppress(OSError):
-        write_record(folder / f"{pipeline}.failed.json", {"run": run_id})
-
-
-def needs_mending(folder: Path, pipeline: str, run_id: str) -> bool:
-    return read_record(folder / f"{pipeline}.failed.json").get("run") == run_id
+def pool_runs(instance: dg.DagsterInstance, pool: str) -> tuple[set[str], set[str]]:
+    """Of a full pool: the runs that hold it, and those that wait for it."""
+    storage = instance.event_log_storage  # private: Dagster has no public way to look at a pool
+    slots = (
+        storage.get_concurrency_info(pool) if storage.supports_global_concurrency_limits else None
+    )
+    if slots and 0 < slots.slot_count <= slots.active_slot_count:
+        return slots.active_run_ids, slots.pending_run_ids
+    return set(), set()

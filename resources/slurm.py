@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Self
 
 from pydantic import Field
@@ -45,7 +45,7 @@ class Slurm(Torchrun):
         own = compute.model_dump(include=cls.model_fields.keys() - Torchrun.model_fields.keys())
         return cls(**Torchrun.of(compute).model_dump(), **own)
 
-    def _launch(self, launch: Launch) -> str:
+    def _launch(self, launch: Launch) -> Generator[None, None, str]:
         if not shutil.which("sbatch"):
             raise InputError(
                 "compute.launcher is slurm, but this machine has no sbatch. Run on a machine "
@@ -56,7 +56,7 @@ class Slurm(Torchrun):
         while True:
             before = len(launch.missing())
             job = self._submit(launch)
-            state = _follow(job)
+            state = yield from _follow(job)
             ending = f"Slurm job {job} ended as {state}."
             if state == "CANCELLED" and launch.missing():
                 # Somebody's decision, so no sensor should try again.
@@ -115,7 +115,7 @@ exec srun --cpus-per-task="$cores" --export=ALL --no-kill --kill-on-bad-exit=0 -
 """
 
 
-def _follow(job: str) -> str:
+def _follow(job: str) -> Generator[None, None, str]:
     """The state that the job ends in. Any other way out of here cancels it."""
     try:
         shown = None
@@ -125,6 +125,7 @@ def _follow(job: str) -> str:
             if (state, detail) != shown:
                 log.info("Slurm job %s is %s%s", job, state.lower(), detail and f": {detail}")
                 shown = state, detail
+            yield
     except BaseException:
         _cancel(job)
         raise

@@ -1,15 +1,17 @@
-"""Launching the store's worker under torchrun, through Dagster Pipes."""
+"""Launching the store's worker through Dagster Pipes: under torchrun, unless one will do."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import IO, Self, cast
 
 import dagster as dg
 from pydantic import Field
@@ -21,16 +23,20 @@ from tensorkiln.core.ranks import usable_cores
 from tensorkiln.project.schema import Compute
 from tensorkiln.resources.lease import RunLease
 from tensorkiln.resources.messages import MessageFile
-from tensorkiln.store.folder import Folder
+from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
-from tensorkiln.store.plan import pending_units, required_plan
 from tensorkiln.store.settings import CacheSettings
-from tensorkiln.worker import Order, failure_of, read_notes, write_order
+from tensorkiln.store.write.plan import pending_units, required_plan
+from tensorkiln.worker import OUTPUT, WorkOrder, failure_of, read_notes, write_order
 
 KEY = "tensorkiln_launcher"
 STOP_SECONDS = 40  # torchrun itself gives its ranks 30
+_POLL_SECONDS = 1
 # torch's TCP store listens on every interface, whatever host it is given. So ranks meet in a file.
 _WITHOUT_TCP_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+_WORKER = ("-m", "tensorkiln.worker")
+_early: list[tuple[ExitStack, subprocess.Popen[bytes]]] = []
+"""A worker that waits for its order, and what stops it."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Launch:
     @property
     def output(self) -> Path:
         """torchrun's own report of a failure is a traceback that says little, so it goes here."""
-        return self.folder / "output"
+        return self.folder / OUTPUT
 
 
 class Torchrun(dg.ConfigurableResource["Torchrun"]):
@@ -77,16 +83,15 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         pipeline: Pipeline,
         settings: CacheSettings,
         units: list[int],
-    ) -> None:
-        """Return when the units are built; else raise the error of the rank that failed."""
+    ) -> Iterator[None]:
+        """Yields now and then until the units are built. Raises the error of a rank that fails."""
         if self.python and not shutil.which(self.python):
             raise InputError(f"compute.python: {self.python} is not a program. Check the path.")
         folder, cache = Path(tempfile.mkdtemp(dir=lease.scratch)), Folder(settings.out)
         chosen = settings.model_dump(mode="json", exclude_unset=True)
-        write_order(folder, Order(pipeline.name, chosen, units, str(lease.lock)))
+        write_order(folder, WorkOrder(pipeline.name, chosen, units, str(lease.lock)))
 
         def missing() -> set[int]:
-            list(cache.work.glob("*"))  # else NFS may still hold that a new receipt is absent
             return set(pending_units(cache, required_plan(cache))).intersection(units)
 
         injector = dg.PipesFileContextInjector(str(folder / "context"))
@@ -95,7 +100,7 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
             name = context.run.run_id[:8]
             on_cpu, tp_size = settings.device == "cpu", getattr(settings, "tp_size", 1)
             launch = Launch(name, folder, on_cpu, variables, missing, tp_size)
-            ending = self._launch(launch)
+            ending = yield from self._launch(launch)
         # The files decide: a launch can end well without the work, or badly after it.
         if missing():
             output = launch.output.read_text(errors="replace") if launch.output.exists() else ""
@@ -103,19 +108,54 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         for note in read_notes(folder, "failed"):
             log.warning("The others took over from rank %s: %s", note["rank"], note["message"])
 
-    def _launch(self, launch: Launch) -> str:
+    @contextmanager
+    def starting_early(self, module: str, *, on_cpu: bool) -> Iterator[None]:
+        """A lone worker imports `module` now, beside the plan, for this process's next build."""
+        with ExitStack() as stop:
+            if not (self.python or self.restarts or self._processes(on_cpu, 1) > 1):
+                folder = Path(stop.enter_context(tempfile.TemporaryDirectory()))
+                command = [sys.executable, *_WORKER, "--wait", module]
+                worker = self._start(command, folder, self._environment(1), subprocess.PIPE)
+                process = stop.enter_context(worker)
+                _early.append((stop, process))
+                stop.enter_context(cast("IO[bytes]", process.stdin))
+                stop.callback(_early.clear)
+            yield
+
+    def _launch(self, launch: Launch) -> Generator[None, None, str]:
         """Run the ranks, and say how that ended. An interruption stops them."""
-        processes = self.processes or (0 if launch.on_cpu else self._gpus() // launch.tp_size) or 1
-        with child_process(
-            self._command(launch, processes),
-            launch.output,
+        processes = self._processes(launch.on_cpu, launch.tp_size)
+        alone = processes == 1 and not self.restarts  # torchrun would only import torch once more
+        with ExitStack() as stop:
+            if not (process := _hand_to_early_worker(launch, stop)):
+                lone = [self.python or sys.executable, *_WORKER, str(launch.folder)]
+                command = lone if alone else self._command(launch, processes)
+                environment = self._environment(processes) | dict(launch.variables)
+                process = stop.enter_context(self._start(command, launch.folder, environment))
+            while process.poll() is None:
+                yield
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_POLL_SECONDS)
+        return f"{'The worker' if alone else 'torchrun'} ended with status {process.returncode}."
+
+    def _processes(self, on_cpu: bool, tp_size: int) -> int:
+        return self.processes or (0 if on_cpu else self._gpus() // tp_size) or 1
+
+    @staticmethod
+    def _start(
+        command: list[str], folder: Path, environment: dict[str, str], stdin: int | None = None
+    ) -> AbstractContextManager[subprocess.Popen[bytes]]:
+        return child_process(
+            command,
+            folder / OUTPUT,
             stop_signal=signal.SIGTERM,
             stop_seconds=STOP_SECONDS,
-            env=self._environment(processes) | dict(launch.variables),
-            cwd=launch.folder,
-            start_new_session=True,  # else a logout would stop torchrun, even under nohup
-        ) as process:
-            return f"torchrun ended with status {process.wait()}."
+            env=environment,
+            cwd=folder,
+            stdin=stdin,
+            bufsize=0,
+            start_new_session=True,  # else a logout would stop it, even under nohup
+        )
 
     def _command(self, launch: Launch, processes: int) -> list[str]:
         return [
@@ -123,7 +163,7 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
             *("--nnodes=1", "--local-addr=127.0.0.1"),
             *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file"),
             *(f"--nproc-per-node={processes}", f"--max-restarts={self.restarts}"),
-            *("-m", "tensorkiln.worker", str(launch.folder)),
+            *(*_WORKER, str(launch.folder)),
         ]
 
     def _gpus(self) -> int:
@@ -143,3 +183,14 @@ class Torchrun(dg.ConfigurableResource["Torchrun"]):
         if self.devices:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self.devices))
         return environment
+
+
+def _hand_to_early_worker(launch: Launch, stop: ExitStack) -> subprocess.Popen[bytes] | None:
+    if not _early:
+        return None
+    own, process = _early.pop()
+    stop.push(own.pop_all())
+    with suppress(BrokenPipeError), cast("IO[bytes]", process.stdin) as pipe:  # it may have died
+        pipe.write(json.dumps([str(launch.folder), dict(launch.variables)]).encode())
+        return process
+    return None

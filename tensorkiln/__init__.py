@@ -8,30 +8,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tensorkiln.checkpoints.witness import save_witness
     from tensorkiln.core.errors import KilnError
     from tensorkiln.definitions import project_definitions
-    from tensorkiln.probes.dataset import ProbeDataset
-    from tensorkiln.store.reader import Cache
-    from tensorkiln.store.sampler import LengthSampler
-    from tensorkiln.vision.encoder import MingImageEncoder
+    from tensorkiln.probes.read.dataset import ProbeDataset
+    from tensorkiln.probes.recorder.recorder import Recorder
+    from tensorkiln.store.read.cache import Cache
+    from tensorkiln.store.read.sampler import LengthSampler
+    from tensorkiln.training.read.training_set import TrainingSet
+    from tensorkiln.vision.ming.encoder import MingImageEncoder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cache",
     "KilnError",
     "LengthSampler",
     "MingImageEncoder",
     "ProbeDataset",
+    "Recorder",
+    "TrainingSet",
     "project_definitions",
+    "save_witness",
 ]
 
 _HOMES = {
-    "Cache": "tensorkiln.store.reader",
+    "Cache": "tensorkiln.store.read.cache",
     "KilnError": "tensorkiln.core.errors",
-    "LengthSampler": "tensorkiln.store.sampler",
-    "MingImageEncoder": "tensorkiln.vision.encoder",
-    "ProbeDataset": "tensorkiln.probes.dataset",
+    "LengthSampler": "tensorkiln.store.read.sampler",
+    "MingImageEncoder": "tensorkiln.vision.ming.encoder",
+    "ProbeDataset": "tensorkiln.probes.read.dataset",
+    "Recorder": "tensorkiln.probes.recorder.recorder",
+    "TrainingSet": "tensorkiln.training.read.training_set",
     "project_definitions": "tensorkiln.definitions",
+    "save_witness": "tensorkiln.checkpoints.witness",
 }
 
 

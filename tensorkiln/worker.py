@@ -1,10 +1,11 @@
-"""One rank of a build that Dagster launched: `torchrun -m tensorkiln.worker FOLDER`.
+"""One rank of a build that Dagster launched: `python -m tensorkiln.worker FOLDER`.
 
 The folder holds the order, and a note from each rank on how it ended: torchrun itself reports
-only an exit status.
+only an exit status. With `--wait MODULE`, it imports that, and then reads the folder from stdin.
 """
 
 import fcntl
+import importlib
 import json
 import os
 import signal
@@ -25,11 +26,12 @@ from tensorkiln.core.quiet import quieten_libraries
 from tensorkiln.core.ranks import exit_with_launcher, number_across_nodes, rank, world_size
 from tensorkiln.core.wording import counted
 
+OUTPUT = "output"
 _OUTPUT_TAIL_CHARACTERS = 3000
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkOrder:
     pipeline: str
     settings: dict[str, Any]
     units: list[int]
@@ -37,7 +39,7 @@ class Order:
     """A file that the run keeps locked while it lives."""
 
 
-def write_order(folder: Path, order: Order) -> None:
+def write_order(folder: Path, order: WorkOrder) -> None:
     (folder / "order.json").write_text(json.dumps(asdict(order)))
 
 
@@ -74,7 +76,7 @@ def main(folder: Path) -> int:
     exit_with_launcher()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     quieten_libraries()
-    order = Order(**json.loads((folder / "order.json").read_text()))
+    order = WorkOrder(**json.loads((folder / "order.json").read_text()))
     number_across_nodes()
     try:
         note("running")
@@ -94,18 +96,32 @@ def main(folder: Path) -> int:
     return 1
 
 
-def _build(order: Order) -> None:
-    from tensorkiln.embedders import embedder_named
-    from tensorkiln.store.claims import build_units
-    from tensorkiln.store.folder import Folder
-    from tensorkiln.store.plan import required_plan
+def _wait_for_order(module: str) -> Path:
+    quieten_libraries()
+    with suppress(Exception):  # the build meets the same error, and reports it
+        importlib.import_module(module)
+    if not (given := sys.stdin.read()):  # the backfill was killed
+        sys.exit()
+    folder, variables = json.loads(given)
+    os.environ.update(variables)
+    os.chdir(folder)
+    with open(OUTPUT, "wb") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    return Path(folder)
 
-    embedder = embedder_named(order.pipeline)
-    settings = embedder.settings.model_validate(order.settings)
-    log.info(
-        "Building %s on %s", counted(len(order.units), "shards"), counted(world_size(), "ranks")
-    )
-    build_units(embedder.pipeline, settings, required_plan(Folder(settings.out)), order.units)
+
+def _build(order: WorkOrder) -> None:
+    from tensorkiln.pipelines import pipeline_named
+    from tensorkiln.store.format.folder import Folder
+    from tensorkiln.store.write.claims import build_units
+    from tensorkiln.store.write.plan import required_plan
+
+    pipeline = pipeline_named(order.pipeline)
+    settings = pipeline.settings.model_validate(order.settings)
+    shards, ranks = counted(len(order.units), "shards"), counted(world_size(), "ranks")
+    log.info("Building %s on %s for %s", shards, ranks, settings.out.name)
+    build_units(pipeline, settings, required_plan(Folder(settings.out)), order.units)
 
 
 def _exit_with_run(lease: str, note: Callable[..., None]) -> None:
@@ -139,4 +155,4 @@ def _logging_to_run() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(_wait_for_order(sys.argv[2]) if sys.argv[1] == "--wait" else Path(sys.argv[1])))

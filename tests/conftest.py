@@ -1,6 +1,8 @@
 import functools
+import gc
 import json
 import os
+import signal
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,6 +12,8 @@ from tensorkiln.cli.main import main
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# A shell starts a background job with SIGINT ignored, and every child would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 with suppress(ImportError):  # the gpu tests run without it
     from hypothesis import settings
 
@@ -39,6 +43,10 @@ def cli(capsys):
         return outcome
 
     return run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch, transformers and Dagster
 
 
 def pytest_runtest_setup(item):
@@ -75,6 +83,26 @@ def embed(cli, tiny_model, tmp_path):
         return cli("embed", *paths, "--json", *exact, *flags, status=status)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    from tests.buckets.servers import minio_server
+
+    with minio_server(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(minio, tmp_path, monkeypatch):
+    """The URL of an empty prefix on a real MinIO."""
+    from tests.buckets.servers import variables
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in (variables(minio) | {"XDG_CACHE_HOME": str(tmp_path / "xdg")}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://kiln/{tmp_path.name}"
 
 
 def pytest_addoption(parser):

@@ -86,7 +86,7 @@ def test_the_demo_from_a_wheel_and_the_same_files_from_git(wheel, repository, tm
     program, demo = python.with_name("tensorkiln"), tmp_path / "demo"
     run(program, "init", "--demo", demo, cwd=tmp_path)
     first = json.loads(run(program, "backfill", "--json", cwd=demo))["pipelines"]
-    assert set(first) == {"prompts", "media", "probes", "release"}
+    assert set(first) == {"photos", "prompts", "digits", "media", "probes", "release"}
     assert first["prompts"]["counts"]["encoded"] == 23
     assert json.loads(run(program, "status", "--json", cwd=demo))["fresh"]
 
@@ -109,10 +109,19 @@ def test_the_reader_alone_as_the_readme_installs_it(wheel, embed, tmp_path):
     lend(site, ["torch", *documented[1].split()])
     program = f"""
 from importlib.util import find_spec
-from tensorkiln import Cache, ProbeDataset
+import torch
+from tensorkiln import Cache, ProbeDataset, Recorder
 
-assert not any(map(find_spec, ["dagster", "transformers", "pydantic", "cyclopts"]))
+assert not any(map(find_spec, ["dagster", "transformers", "pydantic", "cyclopts", "safetensors"]))
+model = torch.nn.Linear(2, 2)
+with Recorder("snapshots", dict(all=model)).prompt(0):
+    model(torch.ones(2))
+assert Recorder("snapshots", dict(all=model)).done() == set([0])
 probes = ProbeDataset({str(ROOT / "tests/fixtures/probes/expected")!r})
 print(Cache("cache").batch(["fox", "owl"])[0].shape[-1], len(probes.inventory), len(probes[0]) > 0)
 """
     assert run(python, "-c", program, cwd=tmp_path).split() == ["32", "6", "True"]
+    command = [python.with_name("tensorkiln"), "cache", "info", tmp_path / "cache"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: This command needs the Python package cyclopts")

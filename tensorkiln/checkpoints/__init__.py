@@ -1,1 +1,1 @@
-"""Training checkpoints to Hugging Face folders that are proven to compute the same function."""
+"""Training checkpoints to checked Hugging Face folders."""

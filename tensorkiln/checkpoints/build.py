@@ -9,21 +9,21 @@ import torch
 import xxhash
 
 from tensorkiln.checkpoints.export import json_file
-from tensorkiln.checkpoints.plan import Plan
-from tensorkiln.checkpoints.tensors import read_tensor
-from tensorkiln.core.headers import DTYPES
+from tensorkiln.checkpoints.plan import ReleasePlan
+from tensorkiln.checkpoints.readers.tensors import read_tensor
+from tensorkiln.core.files.headers import DTYPES
 from tensorkiln.core.progress import Advance, progress
 
 
-def build(plan: Plan, folder: Path) -> dict[str, dict[str, Any]]:
+def build(plan: ReleasePlan, folder: Path) -> dict[str, dict[str, Any]]:
     """Returns the size and checksum of each file."""
-    small = dict(plan.export.files)
+    small = dict(plan.files)
     if len(plan.shards) > 1:
         index = {
             "metadata": {"total_size": sum(plan.sizes.values())},
             "weight_map": {name: file for file, names in plan.shards.items() for name in names},
         }
-        small["model.safetensors.index.json"] = json_file(index)
+        small[f"{plan.stem}.safetensors.index.json"] = json_file(index)
     files = {name: _write(folder / name, [content]) for name, content in small.items()}
     with progress("Converting", len(plan.sizes), "tensors") as advance:
         for file, names in plan.shards.items():
@@ -41,7 +41,9 @@ def _write(path: Path, parts: Iterable[bytes | memoryview]) -> dict[str, Any]:
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
-def _safetensors(plan: Plan, names: list[str], advance: Advance) -> Iterator[bytes | memoryview]:
+def _safetensors(
+    plan: ReleasePlan, names: list[str], advance: Advance
+) -> Iterator[bytes | memoryview]:
     """The parts of one file. The library's writer would need all of its tensors at once."""
     # With the widest elements first, every tensor is aligned.
     names = sorted(names, key=lambda name: -DTYPES[plan.dtype_of(name)].item_bytes)
@@ -50,7 +52,7 @@ def _safetensors(plan: Plan, names: list[str], advance: Advance) -> Iterator[byt
     for name in names:
         header[name] = {
             "dtype": DTYPES[plan.dtype_of(name)].code,
-            "shape": plan.export.tensors[name].shape,
+            "shape": plan.tensors[name].shape,
             "data_offsets": [start, start + plan.sizes[name]],
         }
         start += plan.sizes[name]
@@ -59,7 +61,7 @@ def _safetensors(plan: Plan, names: list[str], advance: Advance) -> Iterator[byt
     yield len(text).to_bytes(8, "little") + text
 
     for name in names:
-        yield _as_bytes(read_tensor(plan.export.tensors[name], plan.dtype_of(name)))
+        yield _as_bytes(read_tensor(plan.tensors[name], plan.dtype_of(name)))
         advance(1)
 
 

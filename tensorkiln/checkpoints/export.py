@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tensorkiln.checkpoints.dcp import StoredTensor
+from tensorkiln.checkpoints.readers.stored import StoredTensor, Weight
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.files.headers import FLOATS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+DIFFUSERS_CLASS = "_class_name"
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module"}
 
 Reference = Callable[["Tensor", list[int]], "Tensor"]
@@ -18,8 +20,19 @@ Reference = Callable[["Tensor", list[int]], "Tensor"]
 
 
 @dataclass(frozen=True)
+class Lora:
+    """A LoRA as peft takes it, before it was merged."""
+
+    config: dict[str, object]
+    tensors: dict[str, Weight]
+    base: dict[str, Weight]
+    changed_its_base: bool
+    """Then it fits no published model."""
+
+
+@dataclass(frozen=True)
 class Export:
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Weight]
     """By their Hugging Face names."""
     dropped: dict[str, list[str]]
     """The keys left out, under the rule that leaves them out."""
@@ -29,13 +42,21 @@ class Export:
     dtype: str
     notes: list[str] = field(default_factory=list)
     """What the user must be told."""
-    tied: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
+    tied: list[tuple[Weight, Weight]] = field(default_factory=list)
     """Pairs that must be equal, because only one of the two is written."""
     uncast: Collection[str] = ()
     """The tensors that keep the dtype they were saved in."""
     reference: Reference | None = None
     prompt: list[int] | None = None
     """Ids to generate from, where the family has a prompt format."""
+    lora: Lora | None = None
+
+    def dtype_of(self, name: str, weight: Weight) -> str:
+        return self.dtype if weight.dtype in FLOATS and name not in self.uncast else weight.dtype
+
+    @property
+    def is_diffusers(self) -> bool:
+        return DIFFUSERS_CLASS in json.loads(self.files["config.json"])
 
 
 def without_wrappers(name: str) -> str:

@@ -1,35 +1,49 @@
 """The families of checkpoints. A new one is an adapter, and a row in `FAMILIES`."""
 
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln.checkpoints import huggingface
-from tensorkiln.checkpoints.dcp import StoredTensor
 from tensorkiln.checkpoints.export import Export
 from tensorkiln.checkpoints.hrm import adapter as hrm
 from tensorkiln.checkpoints.hrm.settings import CONFIG, METADATA
+from tensorkiln.checkpoints.mapping import huggingface
+from tensorkiln.checkpoints.readers.stored import Index
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles, names_in
+
+_HRM_EPOCH = "fsdp2_epoch_"
 
 
 @dataclass(frozen=True)
-class Family:
+class CheckpointFamily:
     applies: Callable[[ExportSettings], bool]
-    adapt: Callable[[Path, dict[str, StoredTensor], ExportSettings, Sources], Export]
-    """From a checkpoint's folder and its tensors. It reads any other file through `Sources`."""
+    adapt: Callable[[Path, Index, ExportSettings, SourceFiles], Export]
+    """From a checkpoint's folder and its tensors. It reads any other file through `SourceFiles`."""
     epoch_prefix: str | None = None
-    """Its checkpoints are this and a number, and releases `epoch_<N>`. None: any DCP folder."""
+    """Its checkpoints are this and a number, and releases `epoch_<N>`. None: any name."""
     run_files: tuple[str, ...] = ()
     """The settings files beside its checkpoints, for a sensor to watch."""
 
 
+def _is_hrm(settings: ExportSettings) -> bool:
+    run = settings.ckpt_path
+    if settings.hf_config is not None:
+        return False
+    if not (names := names_in(run)) and not run.is_file():  # only its releases can tell
+        return any(re.fullmatch(r"epoch_[0-9]+", name) for name in names_in(settings.out_dir))
+    own = run.name, os.path.basename(os.path.realpath(run))
+    return CONFIG in names or any(name.startswith(_HRM_EPOCH) for name in (*own, *names))
+
+
 # The first that applies is taken.
 FAMILIES = [
-    Family(lambda settings: settings.hf_config is not None, huggingface.adapt),
-    Family(lambda _: True, hrm.adapt, "fsdp2_epoch_", (CONFIG, METADATA)),
+    CheckpointFamily(_is_hrm, hrm.adapt, _HRM_EPOCH, (CONFIG, METADATA)),
+    CheckpointFamily(lambda _: True, huggingface.adapt),
 ]
 
 
-def family_of(settings: ExportSettings) -> Family:
+def family_of(settings: ExportSettings) -> CheckpointFamily:
     return next(family for family in FAMILIES if family.applies(settings))

@@ -1,4 +1,4 @@
-"""A published folder: its record, and how it is replaced in one step.
+"""A published folder: where it may go, and how it is replaced in one step.
 
 Beside `OUT` lies `.OUT.kiln/`, with the lock, the folder being built and remembered stamps.
 Nothing in there is part of the release, and it can be deleted when no conversion runs.
@@ -6,51 +6,33 @@ Nothing in there is part of the release, and it can be deleted when no conversio
 
 import ctypes
 import errno
-import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from tensorkiln.core.atomic import remove, remove_temporaries, sync, temporary_path
+from tensorkiln.checkpoints.record import RECORD, read_conversion
 from tensorkiln.core.errors import InputError
-from tensorkiln.core.formats import require_known_format
-from tensorkiln.core.locks import opened_lock, try_lock
+from tensorkiln.core.files.atomic import (
+    abandon,
+    missing_folders,
+    remove,
+    remove_temporaries,
+    sync,
+    temporary_path,
+)
+from tensorkiln.core.files.locks import holding, opened_lock, try_lock
 from tensorkiln.core.wording import some
 
-RECORD = "conversion.json"
-FORMAT = "tensorkiln-conversion"
-FORMAT_VERSION = 1
-_FIELDS = {"source", "epoch", "weights", "dtype", "shards", "bytes", "verify", "files", "checks"}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
-Record = dict[str, Any]
 
-
-def workshop(out: Path) -> Path:
+def work_folder(out: Path) -> Path:
     return out.with_name(f".{out.name}.kiln")
 
 
 def lock(out: Path) -> Path:
-    return workshop(out) / "lock"
-
-
-def read_conversion(out: Path) -> Record | None:
-    """None where nothing is published. A folder that is not ours is refused."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return None
-    try:
-        record = json.loads((out / RECORD).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        record = None
-    if isinstance(record, dict) and record.get("format") == FORMAT:
-        require_known_format(out / RECORD, record.get("format_version"), FORMAT_VERSION)
-        if record.keys() >= _FIELDS:
-            return record
-    raise InputError(
-        f"{out} exists and has no readable {RECORD} of ours, so it is left alone. "
-        "Choose another --out-dir, or move it away."
-    )
+    return work_folder(out) / "lock"
 
 
 def require_replaceable(out: Path) -> None:
@@ -65,12 +47,26 @@ def require_replaceable(out: Path) -> None:
         )
 
 
+@contextmanager
+def writing(out: Path, *, keep_verdicts: bool) -> Iterator[None]:
+    """Become the only writer. A first conversion that fails takes away the folders that it made."""
+    made = missing_folders(work_folder(out))
+    with holding(lock(out)):
+        try:
+            recover(out)
+            yield
+        except BaseException:
+            if made and not keep_verdicts and not (work_folder(out) / "previous").exists():
+                abandon(work_folder(out), made)
+            raise
+
+
 def recover(out: Path) -> None:
     """Undo what a killed conversion left. The caller holds the lock."""
-    previous = workshop(out) / "previous"
+    previous = work_folder(out) / "previous"
     if previous.exists():
-        previous.rename(temporary_path(workshop(out)) if out.exists() else out)
-    remove_temporaries(workshop(out))
+        previous.rename(temporary_path(work_folder(out)) if out.exists() else out)
+    remove_temporaries(work_folder(out))
 
 
 def tidy(out: Path) -> None:
@@ -88,7 +84,7 @@ def publish(built: Path, out: Path) -> None:
         built.rename(out)
     elif not _exchange(built, out):
         # Between these two renames there is no `out`; `recover` brings the old one back.
-        previous = out.rename(workshop(out) / "previous")
+        previous = out.rename(work_folder(out) / "previous")
         built.rename(out)
         previous.rename(built)
     sync(out.parent)

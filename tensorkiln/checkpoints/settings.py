@@ -17,15 +17,17 @@ class ExportSettings(Settings):
     """The folder to publish."""
     # Text, because a `bool` would be a flag that takes no value.
     ckpt_use_ema: str | None = None
-    """true or false. By default, the EMA weights if the run kept them."""
+    """true or false. By default, only an EMA that is in the optimizer's state is taken."""
     tokenizer_path: Path | None = None
-    """A tokenizer.json or its folder. By default, the one that the run names."""
+    """A tokenizer.json or its folder. By default, that of --hf-config, or else the run's."""
     dtype: Dtype | None = None
-    """The dtype of the weights. By default, the one that the run computed in."""
+    """The dtype of the weights. By default, the config's, or else that of the saved weights."""
     max_shard_size: str = "5GB"
     """Past this size, the weights are cut into shards."""
     hf_config: Path | None = None
-    """A folder with config.json, for a checkpoint whose keys are Hugging Face names."""
+    """The model's folder, with config.json. By default, the config that the run holds."""
+    lora: Literal["merge", "keep"] | None = None
+    """Merge a LoRA into the weights, as by default, or keep it as a peft adapter."""
     verify: Literal["full", "load"] = "full"
     """`load` skips the checks that run the model."""
 
@@ -58,11 +60,11 @@ class ExportSettings(Settings):
 
 class ConvertSettings(ExportSettings):
     ckpt_epoch: int | None = Field(None, ge=0)
-    """The epoch, or the number that ends a DCP folder's name. By default, the highest."""
+    """The epoch or step in a checkpoint's name. By default, the newest checkpoint."""
 
 
 class SeriesSettings(ExportSettings):
     """A project's entry. Each checkpoint gets a folder of its own in `out_dir`."""
 
     epochs: Literal["all", "latest"] | list[NonNegativeInt] = "all"
-    """Which to convert. With `hf_config`, the numbers that end the DCP folders' names."""
+    """Which to convert. These are the epochs or steps in the checkpoints' names."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln.checkpoints.plan import Plan, plan
-from tensorkiln.checkpoints.release import Record, read_conversion
-from tensorkiln.checkpoints.runs import Checkpoint
+from tensorkiln.checkpoints.plan import ReleasePlan, plan
+from tensorkiln.checkpoints.record import Record, read_conversion
+from tensorkiln.checkpoints.runs.listing import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.verdicts import recall, remember
 from tensorkiln.core.fingerprint import Stamps, digest_file, stamp_before_reading
@@ -17,19 +17,19 @@ _OVERRIDING = ("model.safetensors", "adapter_config.json")
 
 
 @dataclass(frozen=True)
-class Standing:
+class ReleaseStatus:
     state: State
     reason: str
     record: Record | None = None
 
 
-def standing(
+def release_status(
     checkpoint: Checkpoint | None,
     settings: ExportSettings,
     *,
     recheck: bool = False,
     dry_run: bool = False,
-) -> Standing:
+) -> ReleaseStatus:
     """The state of `settings.out_dir`. With no `checkpoint`, as after pruning, only damage counts.
 
     Files are read only where a stamp changed, or with `recheck`.
@@ -37,8 +37,8 @@ def standing(
     out = settings.out_dir.resolve()
     record = read_conversion(out)
     if record is None:
-        return Standing("missing", "not converted yet")
-    fresh = Standing("fresh", "up to date" if checkpoint else "kept as it is", record)
+        return ReleaseStatus("missing", "not converted yet")
+    fresh = ReleaseStatus("fresh", "up to date" if checkpoint else "kept as it is", record)
     if not recheck and recall("fresh", checkpoint, settings) is not None:
         return fresh
 
@@ -46,7 +46,7 @@ def standing(
     stamps = stamp_files(out)
     reason = (planned and _difference(planned, record)) or _damage(out, record)
     if reason:
-        return Standing("stale", reason, record)
+        return ReleaseStatus("stale", reason, record)
     if not dry_run:
         stamps |= planned.sources.stamps if planned else {}
         remember("fresh", checkpoint, settings, stamps)
@@ -58,8 +58,11 @@ def stamp_files(out: Path) -> Stamps:
     return {str(out / name): None for name in _OVERRIDING} | present
 
 
-def _difference(planned: Plan, record: Record) -> str | None:
+def _difference(planned: ReleasePlan, record: Record) -> str | None:
     wanted = planned.summary()
+    # The epoch only says which checkpoint it was, and a name may be read better now than then.
+    if record["source"]["checkpoint"] == planned.checkpoint.folder.name:
+        wanted["epoch"] = record["epoch"]
     for name in ("epoch", "weights", "dtype", "shards", "bytes"):
         if record[name] != wanted[name]:
             return f"{name}: {record[name]} is published, and {wanted[name]} is wanted"
@@ -73,7 +76,8 @@ def _difference(planned: Plan, record: Record) -> str | None:
     if changed := {name for name, _ in published.items() ^ planned.small_file_digests().items()}:
         return f"the source now gives another {some(sorted(changed))}"
     if record["source"]["fingerprint"] != planned.fingerprint:
-        return "the checkpoint's weights have changed"
+        more = ", or its witness or alpha" if planned.witness or planned.export.lora else ""
+        return f"the checkpoint's weights have changed{more}"
     return None
 
 

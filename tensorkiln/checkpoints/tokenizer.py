@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles, is_present, misnamed
 from tensorkiln.core.errors import InputError
 
 TOKENIZER = "tokenizer.json"
@@ -29,12 +29,12 @@ PROCESSOR_FILES = (
 )
 
 
-def read_tokenizer_files(path: Path, sources: Sources) -> dict[str, bytes]:
+def read_tokenizer_files(path: Path, sources: SourceFiles) -> dict[str, bytes]:
     """`path` is a folder, or the tokenizer.json in one."""
     if path.is_file() and path.name != TOKENIZER:  # its neighbours belong to something else
         return {TOKENIZER: sources.read(path)}
     folder = path.parent if path.is_file() else path
-    present = [name for name in TOKENIZER_FILES if (folder / name).is_file()]
+    present = [name for name in TOKENIZER_FILES if is_present(folder / name)]
     return {name: sources.read(folder / name) for name in present}
 
 
@@ -45,9 +45,8 @@ def parse_tokenizer(
     try:
         tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:  # the library raises plain `Exception`
-        raise InputError(
-            f"{path} is not a usable tokenizer: {error}. Give --tokenizer-path another."
-        ) from error
+        fault = f"{path} is not a usable tokenizer: {error}. Give --tokenizer-path another."
+        raise InputError(misnamed(path if path.is_file() else path / TOKENIZER) or fault) from error
     highest = max(tokenizer.get_vocab(with_added_tokens=added).values(), default=0)
     if vocabulary_size is not None and highest >= vocabulary_size:
         raise InputError(

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tensorkiln import __version__
-from tensorkiln.checkpoints.release import workshop
-from tensorkiln.checkpoints.runs import Checkpoint, named_files
+from tensorkiln.checkpoints.release import work_folder
+from tensorkiln.checkpoints.runs.listing import Checkpoint, named_files
 from tensorkiln.checkpoints.settings import ExportSettings
+from tensorkiln.core.files.records import read_record, write_record
 from tensorkiln.core.fingerprint import digest_json, stamp
-from tensorkiln.core.records import read_record, write_record
 
 Verdict = Literal["fresh", "refused"]
 
@@ -46,7 +46,7 @@ def forget(verdict: Verdict, settings: ExportSettings) -> None:
 
 
 def _path(verdict: Verdict, settings: ExportSettings) -> Path:
-    return workshop(settings.out_dir.resolve()) / f"{verdict}.json"
+    return work_folder(settings.out_dir.resolve()) / f"{verdict}.json"
 
 
 def _request(checkpoint: Checkpoint | None, settings: ExportSettings) -> str:

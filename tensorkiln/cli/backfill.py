@@ -5,10 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tensorkiln.cli.embedding import RebuildFlag
-from tensorkiln.cli.output import DryRunFlag, JsonFlag, show
-from tensorkiln.cli.projects import Names, ProjectFlag, named_workflows, show_statuses
+from tensorkiln.cli.shared.embedding import RebuildFlag
+from tensorkiln.cli.shared.output import DryRunFlag, JsonFlag, show
+from tensorkiln.cli.shared.projects import Names, ProjectFlag, named_groups, show_statuses
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.progress import log
 
 PartitionsFlag = Annotated[str | None, Parameter(help="Only the range FIRST...LAST, or one key.")]
 
@@ -21,38 +22,51 @@ def backfill(
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
 ) -> int:
-    """Bring pipelines up to date, with no daemon. The runs show in the UI."""
+    """Bring pipelines, and those that they need, up to date, with no daemon.
+
+    The runs show in the UI.
+    """
+    from tensorkiln.assets.caches import CacheGroup
+    from tensorkiln.assets.training_sets import SetGroup
     from tensorkiln.definitions import definitions_of
-    from tensorkiln.jobs.backfill import backfill as run_workflow
-    from tensorkiln.jobs.backfill import open_instance
+    from tensorkiln.jobs.backfill import backfill as run_group
+    from tensorkiln.jobs.instance import open_instance
     from tensorkiln.project.file import load_project
 
     loaded = load_project(project)
-    workflows = named_workflows(loaded, names)
-    if partitions and len(workflows) > 1:
+    groups = named_groups(loaded, names)
+    chosen = None if partitions is None else _range(partitions)
+    if chosen and len(set(names) or groups) > 1:
         raise InputError("--partitions needs one pipeline. Name it.")
+    if rebuild and not any(isinstance(group, CacheGroup | SetGroup) for group in groups):
+        log.warning("--rebuild is not used: only an embedding cache needs it.")
     if dry_run:
-        if partitions:
+        if chosen:
             raise InputError("--dry-run covers whole pipelines. Drop --partitions.")
-        statuses = show_statuses(loaded, workflows, as_json=json)
+        statuses = show_statuses(loaded, groups, as_json=json, dry_run=True)
         undecided = not rebuild and any(one.counts.get("needs_rebuild") for one in statuses)
-        return int(undecided or any(one.state == "blocked" for one in statuses))
+        empty = any(one.counts.get("releases") == 0 for one in statuses)
+        return int(undecided or empty or any(one.state == "blocked" for one in statuses))
 
-    first, _, last = (partitions or "").partition("...")
-    chosen = (first, last or first) if partitions else None
-    definitions, results, lines = definitions_of(loaded, workflows), {}, []
+    definitions, results, lines = definitions_of(loaded, groups), {}, []
     with open_instance(loaded) as instance:
-        for workflow in workflows:
-            outcome = run_workflow(
-                loaded, definitions, instance, workflow, partitions=chosen, rebuild=rebuild
-            )
+        for group in groups:
+            own = chosen if group is groups[-1] else None
+            outcome = run_group(definitions, instance, group, partitions=own, rebuild=rebuild)
             for error in outcome.errors:
-                print(f"error: {workflow.name}: {error}", file=sys.stderr)
-            results[workflow.name] = {"success": not outcome.errors, **asdict(outcome)}
-            verdict = "failed" if outcome.errors else "range built" if chosen else "fresh"
+                print(f"error: {group.name}: {error}", file=sys.stderr)
+            results[group.name] = {"success": not outcome.errors, **asdict(outcome)}
+            verdict = "failed" if outcome.errors else "range built" if own else "fresh"
             if not outcome.errors:
-                verdict += f" ({outcome.counts[workflow.verb]:,} {workflow.verb})"
-            lines.append(f"{workflow.name}: {verdict}")
+                verdict += f" ({outcome.counts[group.verb]:,} {group.verb})"
+            lines.append(f"{group.name}: {verdict}")
     success = all(result["success"] for result in results.values())
     show({"success": success, "pipelines": results}, "\n".join(lines), as_json=json)
     return int(not success)
+
+
+def _range(partitions: str) -> tuple[str, str]:
+    ends = partitions.split("...")
+    if len(ends) > 2 or not all(ends):
+        raise InputError(f"--partitions: {partitions!r} is neither one key nor FIRST...LAST.")
+    return ends[0], ends[-1]

@@ -5,13 +5,16 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from tensorkiln.checkpoints.convert import convert as convert_checkpoint
+from tensorkiln.checkpoints.convert import rehearse, warn
 from tensorkiln.checkpoints.plan import plan
-from tensorkiln.checkpoints.release import require_replaceable
-from tensorkiln.checkpoints.runs import choose_checkpoint
+from tensorkiln.checkpoints.record import warnings_of
+from tensorkiln.checkpoints.runs.choice import choose_checkpoint
 from tensorkiln.checkpoints.settings import ConvertSettings
-from tensorkiln.checkpoints.status import standing
-from tensorkiln.cli.output import FLAGS, OUT, DryRunFlag, JsonFlag, show
+from tensorkiln.checkpoints.status import release_status
+from tensorkiln.cli.shared.output import FLAGS, OUT, DryRunFlag, JsonFlag, show
+from tensorkiln.core.files.paths import destination
 from tensorkiln.core.wording import readable_bytes
+from tensorkiln.storage.published import send
 
 RecheckFlag = Annotated[
     bool, Parameter(help="Check a published folder's checksums, even if no file looks changed.")
@@ -34,24 +37,29 @@ def convert(
     checkpoint, out = choose_checkpoint(settings), settings.out_dir
     if dry_run:
         planned = plan(checkpoint, settings)
-        found = standing(checkpoint, settings, recheck=recheck, dry_run=True)
+        found = release_status(checkpoint, settings, recheck=recheck, dry_run=True)
         lines = [f"{out} is {found.state}: {found.reason}."]
-        if found.state != "fresh":
-            require_replaceable(out.resolve())
+        if found.state == "fresh" and found.record:
+            warn(warnings_of(found.record))
+        else:
+            rehearse(planned)
             lines.append(f"Would convert {checkpoint.folder}: {_contents(planned.summary())}.")
-            lines += planned.export.notes
         result = {"out_dir": out, "state": found.state, "reason": found.reason}
         show(result | planned.summary(), "\n".join(lines), as_json=json)
         return
 
     done = convert_checkpoint(checkpoint, settings, recheck=recheck)
-    headline = f"Published {out}" if done.converted else f"Nothing to do: {out} is fresh"
+    sent = send(out)
+    place = destination(out) or out
+    headline = f"Published {place}" if done.converted else f"Nothing to do: {place} is fresh"
     lines = [
-        *map(str, done.checks if done.converted else []),
-        f"{headline}, from {checkpoint.folder.name}: {_contents(done.record)}.",
+        *(str(check) for check in done.checks if done.converted and check.passed),
+        f"{headline}, from {checkpoint.name}: {_contents(done.record)}.",
     ]
     show(
-        {"out_dir": out, "converted": done.converted} | done.record, "\n".join(lines), as_json=json
+        {"out_dir": out, "converted": done.converted} | sent | done.record,
+        "\n".join(lines),
+        as_json=json,
     )
 
 

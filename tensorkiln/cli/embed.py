@@ -2,9 +2,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tensorkiln.cli.embedding import RebuildFlag, update_cache
-from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag
-from tensorkiln.text.named_recipes import RECIPES
+from tensorkiln.cli.shared.embedding import RebuildFlag, update_cache
+from tensorkiln.cli.shared.output import FLAGS, DryRunFlag, JsonFlag
+from tensorkiln.text.recipes.named import RECIPES
 from tensorkiln.text.settings import EmbedSettings
 
 
@@ -24,7 +24,7 @@ def embed(
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
 ) -> None:
-    """Cache a text encoder's hidden states for prompts. Only what is missing is encoded."""
+    """Cache a text model's hidden states for prompts or conversations. Only new ones are run."""
     from tensorkiln.text.pipeline import PROMPTS
 
     note = " with the empty one"

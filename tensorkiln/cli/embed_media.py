@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from tensorkiln.cli.embedding import RebuildFlag, update_cache
-from tensorkiln.cli.output import FLAGS, DryRunFlag, JsonFlag
+from tensorkiln.cli.shared.embedding import RebuildFlag, update_cache
+from tensorkiln.cli.shared.output import FLAGS, DryRunFlag, JsonFlag
 from tensorkiln.vision.settings import MediaSettings
 
 

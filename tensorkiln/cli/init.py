@@ -4,7 +4,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tensorkiln.cli.output import JsonFlag, show
+from tensorkiln.cli.shared.output import JsonFlag, show
+from tensorkiln.core.files.paths import local_path, output_path
 
 
 def init(
@@ -18,6 +19,7 @@ def init(
     from tensorkiln.project.file import FILE_NAME
     from tensorkiln.project.scaffold import create_project
 
+    folder = local_path(output_path(folder))
     create_project(folder, demo=demo)
     where = f"--project {shlex.quote(str(folder))}"
     first = "" if demo else f"Put prompt files in {folder / 'prompts'}. "

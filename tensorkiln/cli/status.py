@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from tensorkiln.cli.output import JsonFlag
-from tensorkiln.cli.projects import Names, ProjectFlag, named_workflows, show_statuses
+from tensorkiln.cli.shared.output import JsonFlag
+from tensorkiln.cli.shared.projects import Names, ProjectFlag, named_groups, show_statuses
 
 
 def status(*names: Names, project: ProjectFlag = Path(), json: JsonFlag = False) -> None:
@@ -9,4 +9,4 @@ def status(*names: Names, project: ProjectFlag = Path(), json: JsonFlag = False)
     from tensorkiln.project.file import load_project
 
     loaded = load_project(project)
-    show_statuses(loaded, named_workflows(loaded, names), as_json=json)
+    show_statuses(loaded, named_groups(loaded, names), as_json=json)

@@ -7,9 +7,11 @@ operations. Passes side by side never wait for each other.
 import ctypes
 import platform
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -53,6 +55,39 @@ def in_lanes(
             abandoned.set()
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
+
+
+def drain_in_lanes(
+    work: Callable[[Item], None], items: Generator[Item], lanes: int, device: torch.device
+) -> None:
+    """For items that are made on the way: each lane takes the next as it becomes free."""
+    taking = threading.Lock()
+
+    def take() -> list[Item]:
+        with taking:
+            return list(islice(items, 1))
+
+    def run(_: int) -> None:
+        try:
+            while taken := take():
+                work(taken.pop())
+        finally:
+            with taking:  # after a failure, the other lanes end too
+                items.close()
+
+    list(in_lanes(run, range(lanes), device))
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """As in a lane."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with _libraries().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def stop_if_abandoned() -> None:

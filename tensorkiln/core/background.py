@@ -1,12 +1,35 @@
-"""A thread or a child process that lasts as long as a `with` block."""
+"""Work in a thread or a child process."""
 
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_unclaimed: dict[Hashable, Future[Any]] = {}
+
+
+def result_within(seconds: float, key: Hashable, work: Callable[..., T], *given: Any) -> T | None:
+    """None if it takes longer. It goes on then, and the next call with this key waits for it."""
+    mine: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            mine.set_result(work(*given))
+        except Exception as error:
+            mine.set_exception(error)
+
+    if (future := _unclaimed.setdefault(key, mine)) is mine:
+        threading.Thread(target=run, daemon=True).start()  # a pool's thread would delay an exit
+    if not wait([future], seconds).done:
+        return None
+    _unclaimed.pop(key, None)
+    result: T = future.result()
+    return result
 
 
 @contextmanager

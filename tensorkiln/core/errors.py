@@ -37,3 +37,19 @@ def explained_os_errors() -> Iterator[None]:
         place = f"{error.filename}: " if error.filename else ""
         remedy = _OS_REMEDIES.get(error.errno, "")
         raise KilnError(f"{place}{error.strerror}. {remedy}".strip()) from error
+
+
+@contextmanager
+def explained_missing_packages() -> Iterator[None]:
+    """An install for the readers alone lacks most of what the commands need."""
+    try:
+        yield
+    except ImportError as error:
+        cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+        name = (cause.name or "") if isinstance(cause, ModuleNotFoundError) else ""
+        if not name or "." in name:  # a package that is there and broken, or a fault of ours
+            raise
+        raise InputError(
+            f"This command needs the Python package {name}, which is not installed. Install "
+            "tensorkiln again without --no-deps: pip install path/to/tensorkiln."
+        ) from error

@@ -11,10 +11,12 @@ from typing import Any
 import xxhash
 
 from tensorkiln.core.errors import KilnError
+from tensorkiln.core.files.paths import absolute, in_bucket
+from tensorkiln.core.s3 import inputs
 
 _READ_BYTES = 4 << 20
 # File times advance in ticks of the kernel's clock, so two writes within one tick share a stamp.
-_TICK_SECONDS = 0.02
+TICK_SECONDS = 0.02
 
 Stamps = dict[str, str | None]
 
@@ -34,24 +36,34 @@ def digest_file(path: Path, *, sha256: bool = False) -> str:
 
 def stamp(path: Path | str) -> str | None:
     """Size, mtime and ctime, or None where there is no such file."""
+    if in_bucket(path):
+        return inputs.stamp_of(str(path))
     try:
-        status = os.stat(path)
+        return stamp_of(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
+def changed_at(stamp: str | None) -> float:
+    """The ctime, in seconds. It moves with every write and rename, and cannot be set back."""
+    return int(stamp.rpartition(":")[2]) / 1e9 if stamp else 0.0
+
+
 def stamps_of(paths: Iterable[Path | str]) -> Stamps:
-    return {os.path.abspath(path): stamp(path) for path in paths}
+    return {absolute(path): stamp(path) for path in paths}
 
 
 def stamp_before_reading(path: Path) -> str:
     """A stamp that any later write is sure to change."""
-    time.sleep(min(_TICK_SECONDS, max(0.0, path.stat().st_ctime + _TICK_SECONDS - time.time())))
+    time.sleep(min(TICK_SECONDS, max(0.0, path.stat().st_ctime + TICK_SECONDS - time.time())))
     return stamp(path) or ""
 
 
-def require_unchanged(path: Path, stamp_then: str) -> None:
+def require_unchanged(path: Path, stamp_then: str | None) -> None:
     if stamp(path) != stamp_then:
         raise KilnError(f"{path} changed while it was being read. Run again once it is complete.")
 
@@ -67,7 +79,7 @@ class Digests:
         self.seen: dict[str, dict[str, str]] = {}
 
     def of(self, path: Path, *, sha256: bool = False) -> str:
-        name = ("sha256:" if sha256 else "") + os.path.abspath(path)
+        name = ("sha256:" if sha256 else "") + absolute(path)
         entry = self._known.get(name)
         if entry is None or entry["stamp"] != stamp(path):
             before = stamp_before_reading(path)

@@ -3,17 +3,27 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.files.paths import require_target
+from tensorkiln.core.files.signatures import HEAD_BYTES, describe
 from tensorkiln.core.fingerprint import Digests, Stamps, stamp
 from tensorkiln.core.wording import first_line
 
+T = TypeVar("T")
+
+TEMPLATES_FOLDER = "additional_chat_templates"
+# A model has at least one of these.
+_CONFIGS = (
+    *("model_index.json", "config.json", "vae/config.json"),
+    *(f"text_encoder{number}/config.json" for number in ("", "_2", "_3", "_4")),
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -29,40 +39,77 @@ class ModelSource:
     commit: str | None = None
     """None for a folder."""
 
-    @cached_property
+    @property
     def files(self) -> list[str]:
-        """Relative paths, at most one folder deep."""
-        if self.commit is None:
-            return _local_files(Path(self.name))
-        from huggingface_hub import HfApi
+        """Relative paths. Of a hub model that was never listed, offline, only those downloaded."""
+        return self._listing[0]
 
+    def is_unknown(self, file: str) -> bool:
+        """Whether the model may have this file, although `files` lacks it."""
+        if self._listing[1] or file in self.files:
+            return False
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.name, file, revision=self.commit) is None
+
+    @cached_property
+    def _listing(self) -> tuple[list[str], bool]:
+        """The files, and whether they are all."""
+        if self.commit is None:
+            return _local_files(Path(self.name)), True
+        from huggingface_hub import HfApi, get_cached_repo_tree, snapshot_download
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        with suppress(CachedRepoTreeNotFoundError):
+            tree = get_cached_repo_tree(self.name, revision=self.commit)
+            return sorted(file.path for file in tree), True
         try:
             with _explained(self.name):
-                return sorted(HfApi().list_repo_files(self.name, revision=self.commit))
-        except KilnError:  # offline: what was downloaded is all there is
+                files = sorted(HfApi().list_repo_files(self.name, revision=self.commit))
+        except KilnError:
             if snapshot := _cached_snapshot(self.name, self.commit):
-                return _local_files(snapshot)
+                return _local_files(snapshot), False
             raise
+        # Fetched this way, one small file leaves the listing in the hub's cache for runs offline.
+        first = [file for file in _CONFIGS if file in files][:1]
+        with suppress(KilnError, OSError), _explained(self.name):
+            snapshot_download(self.name, revision=self.commit, allow_patterns=first)
+        return files, True
 
     def path(self, file: str) -> Path:
         """Where the file is on this machine. A hub model's is downloaded if need be."""
         if self.commit is None:
-            return Path(self.name, file)
+            path = Path(self.name, file)
+            require_target(path)
+            return path
         from huggingface_hub import hf_hub_download
 
         with _explained(self.name):
             return Path(hf_hub_download(self.name, file, revision=self.commit))
 
+    def text(self, file: str) -> str:
+        return self._parsed(file, str, bytes.decode, "UTF-8 text")
+
     def json(self, file: str) -> dict[str, Any]:
+        return self._parsed(file, dict, json.loads, "a JSON object")
+
+    def json_list(self, file: str) -> list[Any]:
+        return self._parsed(file, list, json.loads, "a JSON list")
+
+    def _parsed(self, file: str, kind: type[T], parse: Callable[[bytes], Any], what: str) -> T:
         path = self.path(file)
         try:
-            content = json.loads(path.read_bytes())
+            require_text(path)
+            content = parse(path.read_bytes())
         except FileNotFoundError:
             raise InputError(f"{self.name} has no {file}. Is it a whole model folder?") from None
+        except InputError:
+            raise
         except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}. Restore the file.") from error
-        if not isinstance(content, dict):
-            raise InputError(f"{path} is not a JSON object. Restore the file.")
+            valid = "valid JSON" if "JSON" in what else what
+            raise InputError(f"{path} is not {valid}: {error}. Restore the file.") from error
+        if not isinstance(content, kind):
+            raise InputError(f"{path} is not {what}. Restore the file.")
         return content
 
     def sha256(self, file: str, digests: Digests) -> str:
@@ -111,17 +158,27 @@ def model_stamps(name: str) -> Stamps:
     return {file: stamp(folder / file) for file in _local_files(folder)} if folder.is_dir() else {}
 
 
+def require_text(path: Path) -> None:
+    """Refuse what stands in for a config or a vocabulary after a failed download."""
+    with path.open("rb") as file:
+        content = describe(file.read(HEAD_BYTES))
+    if content and (content.name != "empty" or path.suffix == ".json"):
+        remedy = content.remedy or "Copy or download it again."
+        raise InputError(f"{path} is {content.name}, not what its name says. {remedy}")
+
+
 def _local_files(folder: Path) -> list[str]:
-    paths = (path.relative_to(folder) for pattern in ("*", "*/*") for path in folder.glob(pattern))
+    """A link that leads nowhere counts: the model has that file, and it cannot be read."""
+    patterns = ("*", "*/*", f"*/{TEMPLATES_FOLDER}/*")
+    paths = (path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern))
     visible = (path for path in paths if not any(part.startswith(".") for part in path.parts))
-    return sorted(path.as_posix() for path in visible if (folder / path).is_file())
+    return sorted(path.as_posix() for path in visible if not (folder / path).is_dir())
 
 
 def _cached_snapshot(name: str, commit: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    encoders = (f"text_encoder{number}/config.json" for number in ("", "_2", "_3"))
-    for file in ("model_index.json", "config.json", *encoders):
+    for file in _CONFIGS:
         if isinstance(path := try_to_load_from_cache(name, file, revision=commit), str):
             return Path(path).parents[file.count("/")]
     return None

@@ -3,17 +3,23 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 from tensorkiln.core.ranks import rank
+from tensorkiln.core.threads import in_order
 from tensorkiln.core.wording import counted
 
 log = logging.getLogger("tensorkiln")
 
 Advance = Callable[[int], None]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _SECONDS_BETWEEN_LINES = 10
+_THREADS, _FILES_AT_ONCE = 8, 256
+_ROWS_A_STEP = 10_000
 
 
 @contextmanager
@@ -31,6 +37,23 @@ def forwarding_log(emit: Callable[[int, str], object]) -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def each_line_once() -> Iterator[None]:
+    """For work that reads the same sources several times."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 @contextmanager
@@ -81,3 +104,25 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
             bar.update(task, completed=done, summary=summary())
 
         yield move_bar
+
+
+def tracked(title: str, rows: Iterable[Item], total: int) -> Iterator[Item]:
+    """Progress through quick work on each row, which shows only where there are very many."""
+    if total <= _ROWS_A_STEP:
+        yield from rows
+        return
+    with progress(title, total, "rows") as advance:
+        for done, row in enumerate(rows, 1):
+            yield row
+            if not done % _ROWS_A_STEP:
+                advance(_ROWS_A_STEP)
+
+
+def in_threads(
+    work: Callable[[Item], Result], items: Iterable[Item], title: str, total: int
+) -> Iterator[Result]:
+    """Like `map`, for work on files: on a cluster's file system most of it is waiting."""
+    with progress(title, total, "files") as advance:
+        for result in in_order(work, items, _THREADS, ahead=_FILES_AT_ONCE):
+            advance(1)
+            yield result

@@ -1,14 +1,33 @@
 """The base of every settings class. One class gives a command's flags and its project keys."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from tensorkiln.core.files.paths import any_path, local_path, output_path, workplace
+from tensorkiln.core.fingerprint import changed_at
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Device = Literal["auto", "cpu", "cuda"]
+# Those that may be in a bucket.
+_PATH_FIELDS: dict[str, Callable[[Path], Path]] = {
+    **dict.fromkeys(["prompts", "overrides", "media", "media_root", "data"], any_path),
+    **dict.fromkeys(["out", "caches"], output_path),
+    **dict.fromkeys(["out_dir", "output_root"], lambda path: workplace(output_path(path))),
+}
 
 
 class Settings(BaseModel):
@@ -35,6 +54,14 @@ class Settings(BaseModel):
             tidy[name] = value
         return tidy
 
+    @field_validator("*")
+    @classmethod
+    def _usable_paths(cls, value: object, info: ValidationInfo) -> object:
+        usable = _PATH_FIELDS.get(info.field_name or "", local_path)
+        if isinstance(value, list):
+            return [usable(one) if isinstance(one, Path) else one for one in value]
+        return usable(value) if isinstance(value, Path) else value
+
 
 class RowSettings(Settings):
     """For whatever reads rows, of which a few may be bad."""
@@ -43,6 +70,15 @@ class RowSettings(Settings):
     """Whether a bad row stops the run, or is left out and listed."""
     max_skipped: NonNegativeInt = 100
     """The most rows that `--on-error skip` may leave out."""
+    _cutoff: float | None = PrivateAttr(None)
+
+    @property
+    def cutoff(self) -> float | None:
+        """Files that changed after this time are left as the last plan found them."""
+        return self._cutoff
+
+    def is_busy(self, stamp: str | None) -> bool:
+        return self._cutoff is not None and changed_at(stamp) > self._cutoff
 
 
 def invalid_fields(error: ValidationError) -> list[str]:
@@ -71,6 +107,6 @@ def with_key_hint(message: str, settings: Settings) -> str:
     hints = [
         f"--{flag} is the key {key}"
         for flag, key in keys.items()
-        if key in type(settings).model_fields
+        if (field := type(settings).model_fields.get(key)) and not field.exclude
     ]
     return f"{message}\nIn the project file, {' and '.join(hints)}." if hints else message

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tensorkiln.core.errors import KilnError, explained_os_errors
 
 State = Literal["fresh", "missing", "stale", "blocked"]
-"""Blocked: a backfill would fail until the user mends an input."""
+"""Blocked: a backfill would fail until the user fixes an input."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,26 @@ def some(names: Iterable[object], most: int = 5) -> str:
     return shown if len(every) <= most else f"{shown} and {len(every) - most:,} more"
 
 
+class Examples:
+    """`some` of names that may be too many to keep."""
+
+    def __init__(self) -> None:
+        self._first: list[str] = []
+        self._count = 0
+
+    def add(self, name: str) -> None:
+        self._count += 1
+        if self._count <= MAX_LISTED_PROBLEMS:
+            self._first.append(name)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __str__(self) -> str:
+        more = self._count - len(self._first)
+        return some(self._first, len(self._first)) + f" and {more:,} more" * (more > 0)
+
+
 def readable_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:

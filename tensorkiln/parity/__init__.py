@@ -1,1 +1,1 @@
-"""Proof that decoding with a KV cache equals the full forward pass."""
+"""A check that decoding with a KV cache equals the full forward pass."""

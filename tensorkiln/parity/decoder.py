@@ -1,6 +1,6 @@
 """What the checks need from a language model. They run one sequence at a time."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -38,6 +38,14 @@ class Decoder(Protocol):
         """The prompt's ids; for None, those of a prompt that suits the model."""
 
     def tokens(self, ids: list[int]) -> list[str]: ...
+
+
+Runner = Callable[[Sequence[Callable[[], Any]]], list[Any]]
+"""Gives the results of works that do not depend on each other, however it interleaves them."""
+
+
+def in_turn(works: Sequence[Callable[[], Any]]) -> list[Any]:
+    return [work() for work in works]
 
 
 def largest_difference(left: Tensor, right: Tensor) -> float:

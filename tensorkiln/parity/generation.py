@@ -8,7 +8,11 @@ from torch import Tensor
 
 from tensorkiln.core.checks import Check
 from tensorkiln.core.wording import counted
-from tensorkiln.parity.decoder import Decoder, largest_difference, largest_magnitude
+from tensorkiln.parity.decoder import (
+    Decoder,
+    largest_difference,
+    largest_magnitude,
+)
 from tensorkiln.parity.settings import ParitySettings
 
 
@@ -32,18 +36,15 @@ def choose(logits: Tensor, temperature: float, top_k: int, generator: torch.Gene
 
 
 def generate(
-    decoder: Decoder, prompt: list[int], context: int, settings: ParitySettings, *, cached: bool
+    decoder: Decoder, prompt: list[int], context: int, settings: ParitySettings
 ) -> tuple[Generation, list[Tensor]]:
-    """Also returns the logits from which each new token was chosen."""
+    """With the cache. Also returns the logits from which each new token was chosen."""
     generator = torch.Generator().manual_seed(settings.seed)
     prefix = len(prompt) if decoder.has_prefix else 0
     ids, rows, cache, fed = list(prompt), [], None, 0
     while True:
-        if cached:
-            logits, cache = decoder.step(ids[fed:], cache, prefix)
-            fed = len(ids)
-        else:
-            logits = decoder.full(ids, prefix)
+        logits, cache = decoder.step(ids[fed:], cache, prefix)
+        fed = len(ids)
         rows.append(logits[-1].clone())
         ids.append(choose(rows[-1], settings.temperature, settings.top_k, generator))
         if ids[-1] in decoder.eos_ids:
@@ -55,14 +56,17 @@ def generate(
 def generate_both_ways(
     name: str, decoder: Decoder, prompt: list[int], context: int, settings: ParitySettings
 ) -> tuple[Generation, Check]:
-    cached, cached_rows = generate(decoder, prompt, context, settings, cached=True)
-    full, full_rows = generate(decoder, prompt, context, settings, cached=False)
-    pairs = enumerate(zip(cached.ids, full.ids, strict=False))
-    parting = next((position for position, (one, other) in pairs if one != other), None)
+    cached, cached_rows = generate(decoder, prompt, context, settings)
+    # Until the tokens part, one pass over them has the logits of every step without the cache.
+    prefix = len(prompt) if decoder.has_prefix else 0
+    full_rows = decoder.full(cached.ids[:-1], prefix)[len(prompt) - 1 :]
+    generator = torch.Generator().manual_seed(settings.seed)
+    chosen = (choose(row, settings.temperature, settings.top_k, generator) for row in full_rows)
+    pairs = enumerate(chosen, start=len(prompt))
+    parting = next((position for position, token in pairs if token != cached.ids[position]), None)
 
-    # Once the tokens part, the logits are those of different texts.
     steps = len(full_rows) if parting is None else parting - len(prompt) + 1
-    expected = torch.stack(full_rows[:steps])
+    expected = full_rows[:steps]
     error = largest_difference(torch.stack(cached_rows[:steps]), expected)
     limit = decoder.tolerance(largest_magnitude(expected))
     if parting is None:

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
+from transformers import Cache
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.core.hub import find_model
-from tensorkiln.core.wording import first_line, some
+from tensorkiln.core.wording import first_line
 from tensorkiln.parity.decoder import CacheLayer
 
 # Shares of the largest logit: about four times the worst rounding measured in right models.
 _RELATIVE_TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
-_DEFAULT_PROMPT = "Once upon a time"
+DEFAULT_PROMPT = "Once upon a time"
 
 
 class PretrainedDecoder:
@@ -35,7 +34,7 @@ class PretrainedDecoder:
         self.has_prefix = bool(getattr(config, "prefix_lm", False))
 
     def full(self, ids: list[int], prefix: int) -> Tensor:
-        logits: Tensor = self._model(**self._inputs(ids, prefix), use_cache=False).logits
+        logits: Tensor = self._forward(**self._inputs(ids, prefix), use_cache=False).logits
         return logits[0].float()
 
     def step(
@@ -44,7 +43,7 @@ class PretrainedDecoder:
         inputs = self._inputs(ids, prefix if cache is None else 0)
         if at_position_zero and "position_ids" in self._arguments:
             inputs["position_ids"] = torch.zeros_like(inputs["input_ids"])
-        output = self._model(**inputs, **{self._cache_argument: cache}, use_cache=True)
+        output = self._forward(**inputs, **{self._cache_argument: cache}, use_cache=True)
         cache = getattr(output, self._cache_argument, None)
         if not isinstance(cache, Cache):
             raise self._has_no_cache()
@@ -69,7 +68,7 @@ class PretrainedDecoder:
 
     def encode(self, prompt: str | None) -> list[int]:
         if self._tokenizer is not None:
-            return list(self._tokenizer.encode(_DEFAULT_PROMPT if prompt is None else prompt))
+            return list(self._tokenizer.encode(DEFAULT_PROMPT if prompt is None else prompt))
         if prompt is not None:
             raise InputError("--prompt: this model has no tokenizer. Leave the prompt out.")
         return [self.vocabulary_size // 2]
@@ -77,6 +76,15 @@ class PretrainedDecoder:
     def tokens(self, ids: list[int]) -> list[str]:
         names = self._tokenizer.convert_ids_to_tokens(ids) if self._tokenizer else [None] * len(ids)
         return [name or f"<{token}>" for name, token in zip(names, ids, strict=True)]
+
+    def _forward(self, **inputs: Any) -> Any:
+        try:
+            return self._model(**inputs)
+        except Exception as error:  # the model's own code, which can raise anything
+            raise InputError(
+                f"{type(self._model).__name__} fails in transformers ({type(error).__name__}: "
+                f"{first_line(error)}). Check its config.json."
+            ) from error
 
     def _inputs(self, ids: list[int], prefix: int) -> dict[str, Tensor]:
         inputs = {"input_ids": torch.tensor([ids])}
@@ -89,32 +97,3 @@ class PretrainedDecoder:
             f"{type(self._model).__name__} is not a causal or prefix language model that decodes "
             "with a transformers Cache, so there is no parity to check."
         )
-
-
-def load(name: str, dtype: str) -> PretrainedDecoder:
-    """`name` is a folder, or a model on the Hugging Face Hub."""
-    source = find_model(name)
-    found: dict[str, Any] = {"revision": source.commit, "trust_remote_code": False}
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=getattr(torch, dtype), output_loading_info=True, **found
-        )
-    except Exception as error:  # transformers, the hub and safetensors each raise their own
-        reason = first_line(error)
-        raise InputError(f"{name} does not load as a causal language model: {reason}") from error
-    model, loading = loaded
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(
-            f"{name} has no weights for {some(missing)}, so they would be random. "
-            "Check that its config.json describes its weights."
-        )
-    return PretrainedDecoder(model, _tokenizer(name, found))
-
-
-def _tokenizer(name: str, found: dict[str, Any]) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **found)
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    # Without files, some families give a tokenizer that has special tokens and nothing else.
-    return tokenizer if tokenizer.encode(_DEFAULT_PROMPT, add_special_tokens=False) else None

@@ -1,15 +1,17 @@
 """The whole parity check of one decoder."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 
 from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.progress import log
 from tensorkiln.parity import tiny
 from tensorkiln.parity.accounting import account
-from tensorkiln.parity.decoder import Decoder
+from tensorkiln.parity.decoder import Decoder, Runner, in_turn
 from tensorkiln.parity.generation import generate_both_ways
 from tensorkiln.parity.prefixes import Comparison, compare
 from tensorkiln.parity.settings import ParitySettings
@@ -21,8 +23,10 @@ Report = dict[str, Any]
 
 def check_model(name: str | None, settings: ParitySettings) -> tuple[Report, list[Check]]:
     """Check a folder or Hub model; with no name, a tiny decoder that is trained first."""
+    if settings.temperature == 0 and settings.top_k != ParitySettings().top_k:
+        log.warning("--top-k is not used: at --temperature 0 nothing is sampled.")
     if name is not None:
-        from tensorkiln.parity.pretrained import load
+        from tensorkiln.parity.loading import load
 
         return check_decoder(load(name, settings.dtype), settings)
     if settings.dtype != "float32":
@@ -34,7 +38,10 @@ def check_model(name: str | None, settings: ParitySettings) -> tuple[Report, lis
 
 @torch.no_grad()
 def check_decoder(
-    decoder: Decoder, settings: ParitySettings, prompt: list[int] | None = None
+    decoder: Decoder,
+    settings: ParitySettings,
+    prompt: list[int] | None = None,
+    run: Runner = in_turn,
 ) -> tuple[Report, list[Check]]:
     """`prompt` holds ids to use in place of the settings' text."""
     prompt = prompt or decoder.encode(settings.prompt)
@@ -45,11 +52,15 @@ def check_decoder(
     length = settings.context or min(limit, _DEFAULT_POSITIONS)
     context = settings.context or min(limit, len(prompt) + _DEFAULT_POSITIONS)
 
-    comparison = compare(decoder, length, settings.seed)
     cold = settings.model_copy(update={"temperature": 0})
-    greedy, greedy_check = generate_both_ways("greedy", decoder, prompt, context, cold)
-    sampled, sampled_check = generate_both_ways("sampled", decoder, prompt, context, settings)
-    size, size_check = account(decoder, length)
+    comparison, (greedy, greedy_check), (sampled, sampled_check), (size, size_check) = run(
+        [
+            partial(compare, decoder, length, settings.seed, run),
+            partial(generate_both_ways, "greedy", decoder, prompt, context, cold),
+            partial(generate_both_ways, "sampled", decoder, prompt, context, settings),
+            partial(account, decoder, length),
+        ]
+    )
     checks = [*_judge(comparison), greedy_check, sampled_check, size_check]
     report = {
         "passed": not any(check.blocks for check in checks),
@@ -95,7 +106,7 @@ def _judge(comparison: Comparison) -> list[Check]:
         if figure is None:
             detail = f"cannot apply: {why_not}"
             if none_applies:
-                detail += ", and with no control nothing is proven"
+                detail += ", and with no control that shows nothing"
             checks.append(Check(name, False, detail, blocking=none_applies))
         else:
             detail = "the control is caught" if figure > limit else "the control must exceed it"

@@ -1,1 +1,1 @@
-"""Hidden-state snapshots of several video models, normalised into one checked dataset."""
+"""Hidden states: recorded from any model, and normalised into one checked dataset."""

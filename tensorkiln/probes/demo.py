@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tensorkiln.probes.grid import regular_grid
+from tensorkiln.probes.snapshots.grid import regular_grid
 
 _LABEL = "These snapshots are synthetic: random walks, not the hidden states of any model.\n"
 _WAN_LAYERS, _HY_LAYERS = (7, 14, 22, 29), (13, 26, 40, 53)

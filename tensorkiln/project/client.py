@@ -4,7 +4,7 @@ import http.client
 import json
 import urllib.request
 
-from tensorkiln.core.records import Json
+from tensorkiln.core.files.records import Json
 
 HOST = "127.0.0.1"
 _ENDED_RUNS = """{

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.files.paths import in_bucket
 from tensorkiln.core.formats import require_known_format
 from tensorkiln.core.wording import first_line, listing
+from tensorkiln.project.lineage import Lineage
 from tensorkiln.project.problems import invalid_values, place, repeated_keys
 from tensorkiln.project.schema import SECTIONS, ProjectFile, ProjectSettings
 
@@ -38,6 +41,11 @@ class Project:
             for name, entry in getattr(self.settings, section).items()
         ]
 
+    @cached_property
+    def lineage(self) -> Lineage:
+        sections = {name: section for section, name, _ in self.entries}
+        return Lineage({name: entry for _, name, entry in self.entries}, sections)
+
 
 def load_project(location: str | os.PathLike[str]) -> Project:
     """`location` is the project file, or its folder."""
@@ -61,9 +69,11 @@ def load_project(location: str | os.PathLike[str]) -> Project:
         problems += invalid_values(nodes, ProjectFile, error)
     else:
         project = Project(path, _resolved(settings, path.parent))
-        problems += _clashes(project, nodes)
+        problems += _clashes(project, nodes) or [
+            f"{place(nodes, where)}: {problem}" for where, problem in project.lineage.problems()
+        ]
     if problems:
-        raise InputError(listing(f"{path} needs mending:", problems))
+        raise InputError(listing(f"{path} needs correcting:", problems))
     return project
 
 
@@ -92,9 +102,10 @@ def _resolved(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [_resolved(one, folder) for one in value]
     if isinstance(value, Path):
-        return folder / os.path.expanduser(value)
+        return value if in_bucket(value) else folder / os.path.expanduser(value)
     # A model is a hub name, unless it is there or is spelled as a path.
-    if key == "model" and (value.startswith((".", "~")) or os.path.exists(folder / value)):
+    named = key in ("model", "pipeline", "features") and isinstance(value, str)
+    if named and (value.startswith((".", "~")) or os.path.exists(folder / value)):
         return str(folder / os.path.expanduser(value))
     return value
 
@@ -107,6 +118,9 @@ def _clashes(project: Project, nodes: yaml.Node | None) -> list[str]:
         if names.setdefault(name, section) != section:
             where = place(nodes, [section, name])
             problems.append(f"{where}: {names[name]} has this name too. Rename one.")
+        if name.endswith("_") and name[:-1] in project.lineage.entries:
+            where = place(nodes, [section, name])
+            problems.append(f"{where}: its jobs and the steps of {name[:-1]} clash. Rename one.")
         output = os.path.realpath(getattr(entry, SECTIONS[section]))
         if outputs.setdefault(output, name) != name:
             where = place(nodes, [section, name, SECTIONS[section]])

@@ -4,8 +4,8 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from tensorkiln.core.atomic import replacing
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.files.atomic import replacing
 from tensorkiln.project.file import Project
 
 

@@ -3,8 +3,8 @@
 from importlib.resources import files
 from pathlib import Path
 
-from tensorkiln.core.atomic import replacing
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.files.atomic import replacing
 from tensorkiln.project.file import FILE_NAME
 
 _TEMPLATES = files(__package__) / "templates"
@@ -27,9 +27,13 @@ def create_project(folder: Path, *, demo: bool) -> None:
 def _write_demo_inputs(folder: Path) -> None:
     from tensorkiln.checkpoints.hrm.demo import make_run
     from tensorkiln.probes.demo import write_demo_snapshots
-    from tensorkiln.vision.demo import write_demo
+    from tensorkiln.training.demo import write_photos, write_random_flux
+    from tensorkiln.vision.ming.demo import write_demo
 
     write_demo(folder)
+    write_photos(folder / "photos")
+    write_random_flux(folder / "models/random-flux")
     make_run(folder / "runs/reverse_digits")
     write_demo_snapshots(folder / "synthetic_snapshots")
     (folder / "prompts/demo.jsonl").write_bytes((_TEMPLATES / "prompts.jsonl").read_bytes())
+    (folder / "digits.txt").write_text("1234\n2718\n3141\n")

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    Tag,
     ValidationInfo,
     create_model,
     field_validator,
@@ -17,10 +19,12 @@ from pydantic import (
 
 from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.core.settings import Settings
-from tensorkiln.embedders import EMBEDDERS
+from tensorkiln.pipelines import PIPELINES
 from tensorkiln.probes.settings import ProbeSettings
-from tensorkiln.text.named_recipes import RECIPES
-from tensorkiln.text.recipe_settings import RecipeSettings
+from tensorkiln.project.lineage import ReleaseReference
+from tensorkiln.text.recipes.named import RECIPES
+from tensorkiln.text.recipes.settings import RecipeSettings
+from tensorkiln.training.settings import PrepareSettings
 
 # A name becomes an asset group, and part of its jobs' names.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
@@ -35,11 +39,22 @@ _REFUSED_SBATCH_FLAGS = {
 }
 
 
-class Mirroring(Settings):
+class CacheEntry(Settings):
     """A cache in a project follows its sources, where the command only adds to it."""
 
+    model: Annotated[
+        Annotated[str, Tag("name")] | Annotated[ReleaseReference, Tag("reference")],
+        Discriminator(lambda given: "reference" if isinstance(given, dict | Settings) else "name"),
+    ]
     prune: bool = True
     max_removed: NonNegativeInt | Literal["auto"] | None = "auto"
+    rebuild: Literal["ask", "auto"] = Field("ask", exclude=True)
+    """Whether another model or recipe needs `--rebuild`. It decides no tensor."""
+
+
+class SetEntry(PrepareSettings):
+    rebuild: Literal["ask", "auto"] = Field("ask", exclude=True)
+    """Whether another model or other buckets need `--rebuild`."""
 
 
 class Compute(Settings):
@@ -112,6 +127,7 @@ class ProjectSettings(Settings):
     recipes: dict[str, RecipeSettings] = Field(default={})
     probes: dict[Name, ProbeSettings] = Field(default={})
     checkpoints: dict[Name, SeriesSettings] = Field(default={})
+    training_sets: dict[Name, SetEntry] = Field(default={})
     compute: Compute = Compute()
     sensors: Sensors = Sensors()
 
@@ -141,9 +157,9 @@ def _with_caches(sections: type[ProjectSettings]) -> type[ProjectSettings]:
     fields: dict[str, Any] = {}
     # These classes have no source for pydantic to find docstrings in.
     made: dict[str, Any] = {"__cls_kwargs__": {"use_attribute_docstrings": False}}
-    for embedder in EMBEDDERS:
-        entry: Any = create_model("Entry", __base__=(Mirroring, embedder.settings), **made)
-        fields[embedder.section] = (dict[Name, entry], {})
+    for pipeline in PIPELINES:
+        entry: Any = create_model("Entry", __base__=(CacheEntry, pipeline.settings), **made)
+        fields[pipeline.section] = (dict[Name, entry], {})
     return create_model("ProjectFile", __base__=sections, **made, **fields)
 
 
@@ -151,7 +167,8 @@ ProjectFile = _with_caches(ProjectSettings)
 
 # Each section of pipelines, and the key that names an entry's output folder.
 SECTIONS = {
-    **{embedder.section: "out" for embedder in EMBEDDERS},
+    **{pipeline.section: "out" for pipeline in PIPELINES},
+    "training_sets": "out",
     "probes": "output_root",
     "checkpoints": "out_dir",
 }

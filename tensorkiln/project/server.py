@@ -7,14 +7,15 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from tensorkiln.core.background import child_process
 from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.files.locks import opened_lock, try_lock
+from tensorkiln.core.files.records import Json
 from tensorkiln.core.fingerprint import stamp
-from tensorkiln.core.locks import opened_lock, try_lock
 from tensorkiln.core.progress import log
-from tensorkiln.core.records import Json
 from tensorkiln.project.client import HOST, ended_runs, reload
 from tensorkiln.project.file import ENVIRONMENT_VARIABLE, Project, load_project
 from tensorkiln.project.home import dagster_home
@@ -24,7 +25,7 @@ _POLL_SECONDS = 1
 _STOP_SECONDS = 30
 
 
-def serve(project: Project, port: int) -> None:
+def serve(project: Project, port: int, on_load: Callable[[Project], None]) -> None:
     """Until interrupted. An edit of the project file is loaded without a restart."""
     environment = os.environ | {
         ENVIRONMENT_VARIABLE: str(project.path),
@@ -38,6 +39,7 @@ def serve(project: Project, port: int) -> None:
             raise InputError(f"`tensorkiln ui` is already serving {project.path}, at {address}.")
         _require_free(port)
         os.ftruncate(lock, os.pwrite(lock, f"http://{HOST}:{port}".encode(), 0))
+        on_load(project)
         workspace = project.state / "workspace.yaml"
         module = {"module_name": "tensorkiln.workspace", "location_name": "tensorkiln"}
         workspace.write_text(json.dumps({"load_from": [{"python_module": module}]}))
@@ -58,10 +60,15 @@ def serve(project: Project, port: int) -> None:
             process_group=0,
         )
         with dagster as process, suppress(KeyboardInterrupt):
-            _watch(process, project, port)
+            _watch(process, project, port, on_load)
 
 
-def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> None:
+def _watch(
+    process: subprocess.Popen[bytes],
+    project: Project,
+    port: int,
+    on_load: Callable[[Project], None],
+) -> None:
     loaded, told = stamp(project.path), None
     while process.poll() is None:
         time.sleep(_POLL_SECONDS)
@@ -76,9 +83,9 @@ def _watch(process: subprocess.Popen[bytes], project: Project, port: int) -> Non
         if (now := stamp(project.path)) != loaded:
             loaded = now
             try:
-                load_project(project.path)
+                on_load(load_project(project.path))
             except InputError as error:
-                log.warning("%s\nUntil it is mended, the UI keeps what it has loaded.", error)
+                log.warning("%s\nUntil it is corrected, the UI keeps what it has loaded.", error)
             else:
                 log.info("Loading the edited %s", project.path.name)
                 reload(port)

@@ -21,7 +21,6 @@ from tensorkiln.tables.records import (
 from tensorkiln.tables.text import TextFile
 
 _DELIMITERS = ",\t;|"
-_MAX_HEADER_CHARACTERS = 20_000
 _SPACES_KEPT = Notice(
     "the spaces after the delimiters are kept, as part of the cells. Remove them if they are not."
 )
@@ -73,7 +72,7 @@ def read_delimited(source: TextFile, columns: Sequence[Column], usual: str) -> I
 def _candidates(source: TextFile, usual: str) -> Iterator[_Header]:
     for number, line in enumerate(islice(source.lines(), limits.MAX_TITLE_LINES + 1), 1):
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
-            start = line[:_MAX_HEADER_CHARACTERS]
+            start = line[: limits.MAX_HEADER_CHARACTERS]
             names = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
             if _filled(names):
                 yield _Header(number, delimiter, names, f"{delimiter} " in line)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tensorkiln.tables import limits
-from tensorkiln.tables.json_values import Array, line_values
+from tensorkiln.tables.json_values import Stream, line_values
 from tensorkiln.tables.records import (
     ABSENT,
     BadRow,
@@ -19,6 +19,10 @@ from tensorkiln.tables.records import (
 from tensorkiln.tables.text import TextFile
 
 _MAX_REMEMBERED_LAYOUTS = 1_000
+_UNNEST = (
+    "If one object holds all the rows, make an array of them: `jq .rows` takes the list under the "
+    "key rows, and `jq 'to_entries | map({id: .key, prompt: .value})'` takes keys as ids."
+)
 
 
 def read_json(source: TextFile, columns: Sequence[Column]) -> Iterator[Item]:
@@ -26,7 +30,7 @@ def read_json(source: TextFile, columns: Sequence[Column]) -> Iterator[Item]:
     start = source.file.read(1 << 16).lstrip()
     if start.startswith("["):
         source.file.seek(0)
-        elements = Array(source.path, source.file).elements()
+        elements = _elements(source)
         required = [column.names[0] for column in columns if column.required]
         if len(required) == 1:  # a bare string can only be that column
             elements = (
@@ -35,13 +39,20 @@ def read_json(source: TextFile, columns: Sequence[Column]) -> Iterator[Item]:
         yield from _records(elements, columns, source.path)
         return
     if re.match(r"\{[ \t]*[\r\n]\s*\"", start):
-        raise TableError(
-            source.path,
-            0,
-            "a JSON object here spans several lines. Write an array of objects, or one "
-            "object a line (`jq -c`).",
-        )
-    yield from _records(line_values(source), columns, source.path)
+        problem = "a JSON object here spans several lines. If each is a row, run `jq -s .` on it."
+        raise TableError(source.path, 0, f"{problem} {_UNNEST}")
+    try:
+        yield from _records(line_values(source), columns, source.path)
+    except TableError as error:
+        if error.line == 1 and error.problem == limits.too_long(source.path, 1).problem:
+            raise TableError(source.path, 1, f"{error.problem} {_UNNEST}") from None
+        raise
+
+
+def _elements(source: TextFile) -> Iterator[tuple[int, object]]:
+    stream = Stream(source.path, source.file)
+    yield from stream.elements()
+    stream.require_end("array")
 
 
 def _records(
@@ -61,7 +72,10 @@ def _records(
         raise
     for column in columns:
         if header and column.required and not column.matches(list(header)):
-            raise column.missing(list(header), path, 0)
+            remedy = ""
+            if len(first) == 1 and column.option:
+                remedy = f"If the file is a single row, use {column.option}. {_UNNEST}"
+            raise column.missing(list(header), path, 0, remedy)
     yield from near_misses(columns, list(header))
     yield from first
     yield from items
@@ -102,5 +116,5 @@ def _layout(
             if plain(name) != plain(keys[at]):
                 return f"the row has {keys[at]!r} where earlier rows have {name!r}. Use one name."
         elif column.required:
-            return f"the row has no {column}. Add it, or remove the row."
+            return f"the row has no {column}. Add it, or remove the row.{column.hint}"
     return positions

@@ -1,4 +1,4 @@
-"""The values of JSON Lines or of a JSON array, one at a time, each with its line."""
+"""The values of JSON Lines or of one large JSON value, one at a time, each with its line."""
 
 import json
 import re
@@ -7,58 +7,43 @@ from pathlib import Path
 from typing import TextIO
 
 from tensorkiln.tables import limits
-from tensorkiln.tables.records import (
-    BadRow,
-    TableError,
-)
+from tensorkiln.tables.records import BadRow, TableError
 from tensorkiln.tables.text import TextFile
 
 # An object arrives as a tuple of pairs, so that a repeated key is seen and not overwritten.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 _SPACE = re.compile(r"[ \t\r\n]*")
+# Joining files with `cat` leaves their byte order marks inside.
+_ROW_START = re.compile(r"[^\s\ufeff]")
 _CHUNK_CHARACTERS = 1 << 16
-_TOO_DEEP = f"the JSON is nested more than {limits.MAX_NESTING} deep. Flatten the row."
+_TOO_DEEP = "the JSON is nested too deeply. Flatten the row."
 
 
 def line_values(source: TextFile) -> Iterator[tuple[int, object]]:
     for number, line in enumerate(source.lines(), 1):
-        # Joining files with `cat` leaves their byte order marks inside.
-        if not (row := line.lstrip("\ufeff").strip()):
+        if not (start := _ROW_START.search(line)):
             continue
         try:
-            value, end = _DECODER.raw_decode(row)
-            if end < len(row):
-                raise json.JSONDecodeError("Extra data", row, end)
+            value, end = _DECODER.raw_decode(line, start.start())
+            if line[end:].strip():
+                raise json.JSONDecodeError("Extra data", line, end)
         except RecursionError:
             value = BadRow(number, _TOO_DEEP)
         except ValueError as error:
             cut = "" if line.endswith(("\n", "\r")) else " The file may have been cut short."
-            value = BadRow(number, f"{_invalid(error)}{cut} Mend or remove the line.")
-        yield number, BadRow(number, _TOO_DEEP) if _too_deep(value, row) else value
+            value = BadRow(number, f"{_invalid(error)}{cut} Fix or remove the line.")
+        yield number, value
 
 
 def _invalid(error: ValueError) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')})."
-    return "a number has too many digits."
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number has too many digits."
+    if error.msg.startswith("Invalid control") and error.doc[error.pos] in "\r\n":
+        return "not valid JSON (the line ends inside a string)."
+    return f"not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')})."
 
 
-def _too_deep(value: object, row: str) -> bool:
-    if row.count("[") + row.count("{") <= limits.MAX_NESTING:
-        return False
-    level = [value]
-    for _ in range(limits.MAX_NESTING):
-        inside = []
-        for item in level:
-            if type(item) is list:
-                inside += item
-            elif type(item) is tuple:
-                inside += [member for _, member in item]
-        level = inside
-    return any(type(item) in (list, tuple) for item in level)
-
-
-class Array:
+class Stream:
     """Holds a window of the file, which grows only as far as one element needs."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
@@ -66,16 +51,31 @@ class Array:
         self._window, self._at, self._line = "", 0, 1
 
     def elements(self) -> Iterator[tuple[int, object]]:
-        self._expect("[")
-        while self._peek() != "]":
-            yield self._line, self._value()
-            if self._peek() != "]":
-                self._expect(",")
-        self._expect("]")
-        if self._peek():
-            raise self._error("there is more after the array's end. Keep one array in a file.")
+        """Of the array that comes next."""
+        for _ in self._parts("[", "]"):
+            yield self._line, self.value()
 
-    def _value(self) -> object:
+    def members(self) -> Iterator[tuple[int, str]]:
+        """The keys of the object that comes next. After each, the caller takes its value."""
+        for _ in self._parts("{", "}"):
+            line, key = self._line, str(self.value())
+            self._expect(":")
+            self.peek()
+            yield line, key
+
+    def require_end(self, what: str) -> None:
+        if self.peek():
+            raise self._error(f"there is more after the {what}'s end. Keep one {what} in a file.")
+
+    def _parts(self, opening: str, closing: str) -> Iterator[None]:
+        self._expect(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._expect(",")
+        self._expect(closing)
+
+    def value(self) -> object:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._window, self._at)
@@ -88,15 +88,13 @@ class Array:
                 if cut and self._read_more():
                     continue
                 self._move_to(at)
-                raise self._error(f"{_invalid(error)} Mend it, or copy the file again.") from None
+                raise self._error(f"{_invalid(error)} Fix it, or copy the file again.") from None
             if end < len(self._window) or not self._read_more():
                 break
-        if _too_deep(value, self._window[self._at : end]):
-            value = BadRow(self._line, _TOO_DEEP)
         self._move_to(end)
         return value
 
-    def _peek(self) -> str:
+    def peek(self) -> str:
         """The next character that is not a space, or "" at the end."""
         while True:
             space = _SPACE.match(self._window, self._at)
@@ -106,9 +104,9 @@ class Array:
                 return self._window[end : end + 1]
 
     def _expect(self, character: str) -> None:
-        if (found := self._peek()) != character:
-            what = f"expected {character!r}" if found else "the array never ends"
-            raise self._error(f"not valid JSON ({what}). Mend it, or copy the file again.")
+        if (found := self.peek()) != character:
+            what = f"expected {character!r}" if found else "it never ends"
+            raise self._error(f"not valid JSON ({what}). Fix it, or copy the file again.")
         self._at += 1
 
     def _read_more(self) -> bool:
@@ -121,8 +119,8 @@ class Array:
         return bool(more)
 
     def _move_to(self, end: int) -> None:
-        passed = self._window[self._at : end]
-        self._line += passed.count("\n") + passed.count("\r") - passed.count("\r\n")
+        lf, cr, both = (self._window.count(mark, self._at, end) for mark in ("\n", "\r", "\r\n"))
+        self._line += lf + cr - both
         self._at = end
 
     def _error(self, problem: str) -> TableError:

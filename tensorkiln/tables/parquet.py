@@ -1,26 +1,35 @@
 """Parquet. Only the wanted columns are read, so a dataset's images stay on the disk."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensorkiln.core.files.signatures import HEAD_BYTES
 from tensorkiln.core.wording import first_line
 from tensorkiln.tables import limits
 from tensorkiln.tables.records import ABSENT, Column, Item, Record, TableError, locate, near_misses
-from tensorkiln.tables.text import refuse_stranger
+from tensorkiln.tables.text import refuse_other_format
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 16 << 20
 
 
 def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Item]:
+    with opened_parquet(path) as parquet:
+        yield from _records(parquet, path, columns)
+
+
+@contextmanager
+def opened_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     with path.open("rb") as file:
-        if not (head := file.read(1024)).startswith(b"PAR1"):
-            refuse_stranger(path, head)
+        if not (head := file.read(HEAD_BYTES)).startswith(b"PAR1"):
+            refuse_other_format(path, head)
         try:
-            parquet = pq.ParquetFile(file, buffer_size=1 << 20, page_checksum_verification=True)
-            yield from _records(parquet, path, columns)
+            yield pq.ParquetFile(
+                file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             reason = first_line(error)
             problem = f"this is not a complete Parquet file ({reason}). Copy or write it again."
@@ -36,6 +45,9 @@ def _records(parquet: pq.ParquetFile, path: Path, columns: Sequence[Column]) -> 
     limits.require_plausible_size(path, declared_bytes)
     # A file that packs this well may repeat one huge value on every row.
     batch_rows = 4 if declared_bytes > 15 * path.stat().st_size else _BATCH_ROWS
+    batch_rows = min(
+        batch_rows, 1 + _BATCH_BYTES * parquet.metadata.num_rows // (declared_bytes + 1)
+    )
     line = unpacked_bytes = 0
     for batch in parquet.iter_batches(batch_rows, columns=wanted, use_threads=False):
         unpacked_bytes += batch.nbytes  # repeated values are declared only once

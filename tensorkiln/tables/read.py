@@ -1,17 +1,22 @@
 """Choosing a file's reader."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from tensorkiln.tables.delimited import read_delimited
 from tensorkiln.tables.json_rows import read_json
 from tensorkiln.tables.records import Column, Item, Notice, TableError
-from tensorkiln.tables.text import open_text
+from tensorkiln.tables.text import TextFile, open_text
 
-_JSON = (".jsonl", ".ndjson", ".json")
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_TEXT = (*_JSON, *_DELIMITERS)
-TABLE_SUFFIXES = (*_TEXT, *(f"{suffix}.gz" for suffix in _TEXT), ".parquet")
+TEXT_READERS: dict[str, Callable[[TextFile, Sequence[Column]], Iterator[Item]]] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": partial(read_delimited, usual=","),
+    ".tsv": partial(read_delimited, usual="\t"),
+}
+TABLE_SUFFIXES = (*TEXT_READERS, *(f"{suffix}.gz" for suffix in TEXT_READERS), ".parquet")
 
 NO_ROWS = "there are no rows. Add some, or leave the file out."
 
@@ -46,10 +51,7 @@ def _items(path: Path, columns: Sequence[Column], encoding: str | None) -> Itera
         return
     with open_text(path, encoding) as source:
         yield from source.notices
-        if suffix in _JSON:
-            yield from read_json(source, columns)
-        elif suffix in _DELIMITERS:
-            yield from read_delimited(source, columns, _DELIMITERS[suffix])
-        else:
+        if suffix not in TEXT_READERS:
             remedy = "End it in .jsonl, .json, .csv, .tsv, .parquet or, for plain lines, .txt."
             raise TableError(path, 0, f"the name does not say the format. {remedy}")
+        yield from TEXT_READERS[suffix](source, columns)

@@ -12,6 +12,9 @@ from tensorkiln.core.wording import some
 ABSENT = object()
 """The value of an optional column that the file, or this row of it, does not have."""
 
+OR_NAME_ENCODING = ", or name its encoding with --encoding"
+"""The end of a remedy. A command without that flag cuts it off."""
+
 
 class Record(NamedTuple):
     line: int
@@ -62,6 +65,8 @@ class Column:
     required: bool = True
     option: str = ""
     """The flag that chooses this column, for remedies."""
+    hint: str = ""
+    """It follows the remedy where the column is missing."""
 
     def __str__(self) -> str:
         *others, last = map(repr, self.names)
@@ -84,12 +89,15 @@ class Column:
             raise TableError(path, line, f"{problem} {remedy}")
         return found[0] if found else None
 
-    def missing(self, header: Sequence[str], path: Path, line: int) -> MissingColumnError:
-        remedy = f"Name the column with {self.option}, or add" if self.option else "Add"
+    def missing(
+        self, header: Sequence[str], path: Path, line: int, remedy: str = ""
+    ) -> MissingColumnError:
+        if not remedy and self.option:
+            remedy = f"Name the column with {self.option}, or add that heading."
         seen = some((name[:40] for name in header), 12) or "none"
-        return MissingColumnError(
-            path, line, f"no column is called {self} (found: {seen}). {remedy} that heading."
-        )
+        remedy = remedy or "Rename the one that is meant."
+        problem = f"no column is called {self} (found: {seen}). {remedy}{self.hint}"
+        return MissingColumnError(path, line, problem)
 
 
 def plain(name: str) -> str:

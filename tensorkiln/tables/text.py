@@ -3,38 +3,27 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
+from tensorkiln.core.files.members import Readable
+from tensorkiln.core.files.signatures import HEAD_BYTES, describe
 from tensorkiln.tables import limits
-from tensorkiln.tables.records import Notice, TableError
+from tensorkiln.tables.records import OR_NAME_ENCODING, Notice, TableError
 
-_CHUNK_BYTES = 1 << 16
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_UTF8 = Notice(
-    "not UTF-8, so read as Windows-1252. If that is wrong, name the encoding with --encoding."
-)
-_STRANGERS = {
-    b"PAR1\x15": "a Parquet file. End its name in .parquet.",
-    b"version https://git-lfs.": "a Git LFS pointer, not the file. Fetch it with `git lfs pull`.",
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV UTF-8.",
-    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV UTF-8.",
-    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or pack it with gzip.",
-    b"\xfd7zXZ": "packed with xz. Unpack it, or pack it with gzip.",
-    b"{\\rtf": "rich text. Save it as plain text.",
-    b"<!DOCTYPE html": "a web page. Download the raw file.",
-    b"<!doctype html": "a web page. Download the raw file.",
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+# With more code pages to choose from, short captions would be guessed wrongly.
+_ENCODINGS = (*_MARKED, "utf-16-le", "utf-16-be", "utf-8", "ascii", "cp1252")
+_FIRST_LINE_PAST_ASCII = re.compile(rb"[\1-\x7f]*+[^\n\0]++\n(?!\0)")
+_REMEDIES = {
+    "a Parquet file": "End its name in .parquet.",
+    "a zip archive": "Unpack it or, if it is a workbook, save the sheet as CSV UTF-8.",
 }
 
 
@@ -56,68 +45,93 @@ class TextFile:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
-    """A byte order mark decides the encoding; then `encoding`; then UTF-8, or Windows-1252."""
-    with _unpacked(path) as file:
-        head = file.read(1024)
-        refuse_stranger(path, head)
-        marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-        encoding = marked or encoding
-        notices = []
-        if not encoding and head.count(0) > len(head) / 10:  # UTF-16, or not text at all
-            encoding = _unmarked_wide_encoding(path, head)
-        elif not encoding and not _is_utf8(file):
-            encoding, notices = "cp1252", [_NOT_UTF8]
+def open_text(readable: Readable, named: str | None = None) -> Iterator[TextFile]:
+    """A byte order mark decides the encoding, then the one that is `named`, then chardet."""
+    import chardet  # not for `--help`
+
+    path = readable if isinstance(readable, Path) else Path(readable.name)
+    with _unpacked(readable) as file:
+        refuse_other_format(path, file.read(HEAD_BYTES))
+        sample = _sample(file)
+        found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+        encoding = found if found in _MARKED else named or found
         file.seek(0)
         # A stray byte becomes a surrogate, so that only its own row is refused.
         text = io.TextIOWrapper(file, encoding or "utf-8", "surrogateescape", newline="")
+        source = TextFile(path, text, [])
         try:
-            yield TextFile(path, text, notices)
+            if not sample.isascii():
+                source.notices.extend(_doubts(source, found, named))
+            yield source
         except UnicodeError as error:
-            problem = (
-                f"it is not valid {text.encoding}. Check that the file is complete, "
-                "or name its encoding with --encoding."
-            )
+            problem = f"it is not valid {text.encoding}. Copy it again{OR_NAME_ENCODING}."
             raise TableError(path, 0, problem) from error
 
 
-def refuse_stranger(path: Path, head: bytes) -> None:
-    if head.startswith(tuple(_STRANGERS)):
-        what = next(what for start, what in _STRANGERS.items() if head.startswith(start))
-        raise TableError(path, 0, f"this is {what}")
+def _sample(file: BinaryIO) -> bytes:
+    """The file up to its first line that is not ASCII, less the middle of a long ASCII stretch.
 
-
-def _unmarked_wide_encoding(path: Path, head: bytes) -> str:
-    for encoding in ("utf-16-le", "utf-16-be"):
-        start = head[:4].decode(encoding, "replace")
-        if start.isascii() and "\0" not in start:
-            return encoding
-    raise TableError(
-        path, 0, "this is not text. Check the file, or name its encoding with --encoding."
-    )
-
-
-def _is_utf8(file: BinaryIO) -> bool:
-    """True for damaged UTF-8 too: one cut character must not garble all the others."""
-    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    only_ascii = True
+    Damage further on then spoils only its own row, and a large file is never held.
+    """
     file.seek(0)
-    while chunk := file.read(_CHUNK_BYTES):
-        if not decoder.decode(chunk).isascii():
-            return True
-        only_ascii &= chunk.isascii()
-    return only_ascii
+    chunks = iter(lambda: file.read(HEAD_BYTES), b"")
+    sample = next(chunks, b"")
+    if sample.isascii():
+        sample += next(filterfalse(bytes.isascii, chunks), b"")
+    sample += next(chunks, b"")
+    if sample.isascii() and 0 not in sample:
+        return b""  # nothing to judge, and judging takes longer than reading a caption
+    line = _FIRST_LINE_PAST_ASCII.match(sample)
+    return line[0] if line else sample
+
+
+def _doubts(source: TextFile, found: str | None, named: str | None) -> Iterator[Notice]:
+    family = (found or "").removesuffix("-sig")
+    disagrees = named and not codecs.lookup(named).name.startswith(family)
+    if disagrees and found in _MARKED:
+        yield Notice(f"--encoding is not used for it: its byte order mark says {family}.")
+    elif disagrees and found == "utf-8":
+        yield Notice(
+            f"it looks like UTF-8, and was read as {named} because of --encoding. If that garbles "
+            "it, convert the other files to UTF-8 and leave --encoding out."
+        )
+    elif not named and found == "cp1252":
+        _refuse_garbled(source)
+        yield Notice(
+            "not UTF-8, so read as Windows-1252. "
+            f"If that is wrong, save it as UTF-8{OR_NAME_ENCODING}."
+        )
+
+
+def _refuse_garbled(source: TextFile) -> None:
+    """A wrong guess, from a damaged sample, must not turn every `é` into `Ã©`."""
+    for number, line in enumerate(source.lines(), 1):
+        if not line.encode("cp1252", "surrogateescape").decode(errors="ignore").isascii():
+            problem = (
+                "the file is not valid UTF-8, and as Windows-1252 this line is garbled. "
+                f"Save it as valid UTF-8{OR_NAME_ENCODING}."
+            )
+            raise TableError(source.path, number, problem)
+    source.file.seek(0)
+
+
+def refuse_other_format(path: Path, head: bytes) -> None:
+    if head and (content := describe(head)):
+        remedy = _REMEDIES.get(content.name) or content.remedy or "Save it as CSV or JSONL."
+        raise TableError(path, 0, f"this is {content.name}. {remedy}")
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[BinaryIO]:
+def _unpacked(path: Readable) -> Iterator[BinaryIO]:
     with path.open("rb") as file:
-        if not file.peek(2).startswith(b"\x1f\x8b"):
+        packed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        if not (packed and isinstance(path, Path)):
             yield file
             return
         try:
             with gzip.open(file) as unpacked:
-                while unpacked.read(_CHUNK_BYTES):  # far quicker than finding out row by row
+                while unpacked.read(1 << 16):  # far quicker than finding out row by row
                     limits.require_plausible_size(path, unpacked.tell())
                 unpacked.seek(0)
                 yield cast(BinaryIO, unpacked)

@@ -3,6 +3,7 @@
 import uuid
 
 from tensorkiln.tables.limits import MAX_ID_CHARACTERS
+from tensorkiln.tables.records import OR_NAME_ENCODING
 
 RESERVED_IDS = {"": "the empty prompt", "__metadata__": "the safetensors format"}
 
@@ -50,6 +51,6 @@ def _broken_character(code: int, what: str) -> str:
     if 0xDC80 <= code <= 0xDCFF:
         return (
             f"the {what} has a byte that the file's encoding lacks (0x{code & 0xFF:x}), or {half}. "
-            "Mend the character, or name the right encoding with --encoding."
+            f"Save the file as valid UTF-8{OR_NAME_ENCODING}."
         )
     return f"the {what} has {half}, as when an emoji is cut in two. Remove or complete it."

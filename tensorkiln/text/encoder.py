@@ -1,4 +1,4 @@
-"""The text encoder that the store drives: the fastest way that has been proven on this model."""
+"""The text encoder that the store drives: the fastest way that passes its trial on this model."""
 
 import time
 from collections.abc import Sequence
@@ -9,73 +9,99 @@ import torch
 from torch import Tensor
 
 from tensorkiln.compute import devices
-from tensorkiln.compute.agreement import limit_for
+from tensorkiln.compute.queued import when_ready
 from tensorkiln.core.checks import Check
+from tensorkiln.core.hub import ModelSource
 from tensorkiln.core.progress import Advance, log
-from tensorkiln.core.records import Json
-from tensorkiln.store.rows import Row
+from tensorkiln.store.format.rows import Row
 from tensorkiln.text import model_files
-from tensorkiln.text.architectures import fastest_path
-from tensorkiln.text.budget import default_budget, has_linear_attention, uses_fla
-from tensorkiln.text.passes import Passes
+from tensorkiln.text.forward.budget import CPU_GROWTH, default_budget
+from tensorkiln.text.forward.delta_rule import lacks_fla
+from tensorkiln.text.forward.head import Head
+from tensorkiln.text.forward.passes import Passes
+from tensorkiln.text.forward.trial import choose_path, filler
+from tensorkiln.text.model import beside_each
 from tensorkiln.text.reference import Reference, prompt_too_large
 from tensorkiln.text.settings import EmbedSettings
-from tensorkiln.text.trial import choose_path
+from tensorkiln.text.setup import TextSetup
+
+Stored = Tensor | dict[str, Tensor]
 
 
 class TextEncoder:
-    def __init__(self, job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> None:
+    def __init__(self, setup: TextSetup, settings: EmbedSettings, trial: Sequence[Row]) -> None:
         self._device = devices.choose_device(settings.device)
-        dtype = devices.choose_dtype(settings.compute_dtype, self._device)
-        self._reference = reference = Reference(job, self._device, dtype)
-        self._recipe, self._width = reference.recipe, job["width"]
-        source, files, config = reference.source, reference.files, reference.config
+        planned = ModelSource(**setup["model"]), model_files.ModelFiles(**setup["files"])
+        text_config = model_files.text_config(model_files.open_config(*planned))
+        dtype = devices.choose_dtype(settings.compute_dtype, self._device, text_config.hidden_size)
+        self.reference = reference = Reference(setup, self._device, dtype)
+        self._recipe, self._width = reference.recipe, setup["width"]
         self.loaded_at = time.time()
 
-        text_config = model_files.text_config(config)
-        on_gpu = self._device.type == "cuda"
-        if on_gpu and has_linear_attention(text_config) and not uses_fla(self._device):
+        record = devices.announce(self._device, dtype) | {"backend": "transformers"}
+        if lacks_fla(reference.model):
             log.warning(
                 "%s has linear attention, which is slow on a GPU without flash-linear-attention. "
-                "Install it: pip install flash-linear-attention.",
-                source.name,
+                "Install tensorkiln's fla extra.",
+                reference.source.name,
             )
-        known = fastest_path(source.json(files.config), self._recipe)
-        fastest = known if settings.fast_path == "auto" else settings.fast_path
-        self._passes = Passes(reference.model, self._recipe, causal=known in ("tree", "prefix"))
+        models = reference.language_models
+        head = Head(models.rounded, self._recipe.top_logprobs) if models else None
+        # A budget that was given is a limit, and a GPU's is all that its memory allows.
+        may_grow = self._recipe.conversations and not settings.token_budget
+        growth = CPU_GROWTH if may_grow and self._device.type == "cpu" else 1
+        self._passes = Passes(reference.model, self._recipe, reference.pooling, head, growth)
         self._budget = settings.token_budget or default_budget(text_config, self._device, dtype)
-        self._verdict = choose_path(
-            fastest,
-            [ids for ids in self.prepare(trial) if ids],
-            lambda path, sequences: self._run(path, sequences, lambda _: None, trial=True),
-            reference.plain,
-            limit_for(dtype, getattr(torch, self._recipe.store_dtype)),
-        )
-        backend = {"backend": "transformers"}
-        self.record = devices.describe(self._device, dtype) | backend | asdict(self._verdict)
+        fastest = self._passes.fastest_path(settings.fast_path)
+        sequences = [ids for ids in self.prepare(trial) if ids]
+        verdict = choose_path(fastest, sequences, self._try, reference)
+        self._path, self.record = verdict.path, record | asdict(verdict)
+        if self._path == "packed" and settings.fast_path != "auto":
+            self.record["path"] = settings.fast_path  # by the name that it was asked for
 
     def prepare(self, rows: Sequence[Row]) -> list[list[int]]:
-        return self._reference.tokens(rows)
+        return self.reference.tokens(rows)
 
-    def encode(self, prepared: list[list[int]], advance: Advance) -> list[Tensor]:
-        tensors = self._run(self._verdict.path, prepared, advance)
-        if self._verdict.path == "tree":
-            # A mask does not stop a NaN, so one prompt's spoils its neighbours in the tree.
+    def encode(self, prepared: list[list[int]], advance: Advance) -> Sequence[Stored]:
+        tensors = self.states(prepared, advance)
+        return when_ready(self._device, lambda: list(map(self._stored, tensors)))
+
+    def states(self, prepared: list[list[int]], advance: Advance) -> list[Tensor]:
+        """With whatever travels beside them. A GPU may still be filling these."""
+        tensors = self._run(self._path, prepared, advance)
+        if self._path == "packed" and self._device.type == "cpu":
+            # A mask does not stop a NaN, so one prompt's spoils its neighbours in the pack.
             for number, states in enumerate(tensors):
                 if states[:, 0].isnan().any():
                     [tensors[number]] = self._run("plain", [prepared[number]], lambda _: None)
-        # On a CPU the weights may be mapped from their file, and would change with it.
-        self._reference.require_planned()
-        return [self._reference.stored_part(states) for states in tensors]
+        # These tensors are right, but for a model that is gone: better to stop than to go on.
+        self.reference.require_planned()
+        return tensors
 
-    def check(self, row: Row, tensor: Tensor) -> Check | None:
-        remedy = "Try --fast-path padded, or plain."
-        return self._reference.check(row, tensor, self._verdict.limit, remedy)
+    def check(self, row: Row, stored: Stored) -> Check | None:
+        if self._path == "plain":
+            return None
+        tensor = beside_each(*stored.values()) if isinstance(stored, dict) else stored
+        return self.reference.check(row, tensor, "Try --fast-path padded, or plain.")
+
+    def _stored(self, states: Tensor) -> Stored:
+        kept = self.reference.stored_part(states)
+        if not self._recipe.text_embeds:
+            return kept
+        return {"states": kept[:, : self._width], "text_embeds": kept[0, self._width :]}
+
+    def _try(self, path: str, sequences: list[list[int]]) -> list[Tensor]:
+        others = filler(sequences, self._budget) if path == "packed" else []
+        tensors = self._run(path, others + sequences, lambda _: None, trial=True)
+        width = self._width if self._recipe.top_logprobs else None
+        own = [states[:, :width] for states in tensors[len(others) :]]
+        return list(when_ready(self._device, lambda: own))
 
     def _run(
         self, path: str, sequences: list[list[int]], advance: Advance, *, trial: bool = False
     ) -> list[Tensor]:
-        empty = torch.empty(0, self._width, dtype=getattr(torch, self._recipe.store_dtype))
+        """A GPU may still be filling these."""
+        empty = torch.empty(0, self._width, dtype=self.reference.store_dtype)
         done = {number: empty for number, ids in enumerate(sequences) if not ids}
         advance(len(done))
         while left := {n: ids for n, ids in enumerate(sequences) if n not in done}:
@@ -88,8 +114,6 @@ class TextEncoder:
                 if not devices.is_out_of_memory(error):
                     raise
                 self._halve_budget(max(map(len, left.values())))
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
         return [done[number] for number in range(len(sequences))]
 
     def _halve_budget(self, longest: int) -> None:

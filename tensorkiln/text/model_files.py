@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import Digests, digest_json
-from tensorkiln.core.hub import ModelSource
-from tensorkiln.core.wording import first_line
+from tensorkiln.core.hub import ModelSource, require_text
+from tensorkiln.core.wording import suggestion
+from tensorkiln.weights.files import find_weights, loading, require_no_adapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -23,7 +23,11 @@ _TOKENIZER_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     "chat_template.jinja",
 )
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Only some families of tokenizers have these.
+_TOKENIZER_EXTRAS = (
+    *("*.spm", "*.codes", "*.tokenizer", "dict.txt", "tokenizer.*.json", "*_vocab.json"),
+    *("vocab-*.json", "word_*.json", "normalizer.json", "emoji.json", "byte_maps.json"),
+)
 # Saving a model again rewrites these, and none of them reaches a hidden state.
 _INCIDENTAL_CONFIG_KEYS = {"transformers_version", "_name_or_path", "use_cache"}
 
@@ -36,6 +40,17 @@ class ModelFiles:
     config: str
     weights: list[str]
     weight_index: str | None
+    tokenizer_extras: list[str] = field(default_factory=list)
+    pooling_weights: list[str] = field(default_factory=list)
+
+    @property
+    def encoder_folder(self) -> str:
+        """With its slash, or empty for the root."""
+        return self.config.removesuffix("config.json")
+
+    @property
+    def tokenizer_folder(self) -> str:
+        return self.encoder_folder.replace("text_encoder", "tokenizer")
 
 
 def find_model_files(source: ModelSource, subfolder: str | None = None) -> ModelFiles:
@@ -45,41 +60,54 @@ def find_model_files(source: ModelSource, subfolder: str | None = None) -> Model
     elif "config.json" in source.files:  # the encoder on its own
         encoder = tokenizer = ""
     else:
+        require_no_adapter(source, "")
         raise InputError(
             f"{source.name} has neither config.json nor {encoder}config.json. Give a model "
             "folder, or a pipeline folder that has this recipe's tokenizer and encoder."
+            + suggestion(subfolder, encoder_folders(source) if subfolder else [])
         )
     if not _matching(source, tokenizer, _VOCABULARIES):
         raise InputError(
             f"{source.name} has no tokenizer ({tokenizer}tokenizer.json). Save one there."
         )
-    if f"{encoder}adapter_config.json" in source.files:
-        # transformers applies it or not, by whether peft happens to be installed.
-        raise InputError(
-            f"{source.name} has an adapter ({encoder}adapter_config.json). Merge it into the "
-            "weights with peft's merge_and_unload, and give the folder that you save that in."
-        )
-    found = _matching(source, tokenizer, _TOKENIZER_FILES), f"{encoder}config.json"
-    for name in _WEIGHTS:
-        if encoder + name in source.files:
-            return ModelFiles(*found, [encoder + name], None)
-        if (index := f"{encoder}{name}.index.json") in source.files:
-            parts = sorted(set(source.json(index).get("weight_map", {}).values()))
-            return ModelFiles(*found, [encoder + part for part in parts], index)
-    raise InputError(f"{source.name} has no weights ({encoder}{_WEIGHTS[0]}). Save them there.")
+    require_no_adapter(source, encoder)
+    config = f"{encoder}config.json"
+    return ModelFiles(
+        _matching(source, tokenizer, _TOKENIZER_FILES),
+        config,
+        *find_weights(source, encoder, source.json(config)),
+        tokenizer_extras=_matching(source, tokenizer, _TOKENIZER_EXTRAS),
+    )
+
+
+def encoder_folders(source: ModelSource) -> list[str]:
+    """A pipeline's folders that hold a text encoder."""
+    folders = (re.fullmatch(r"(text_encoder\w*)/config\.json", file) for file in source.files)
+    return [folder[1] for folder in folders if folder]
 
 
 def fingerprint(source: ModelSource, files: ModelFiles, digests: Digests) -> dict[str, str]:
     """By content alone: a copy, a move or a download of the same model is the same model."""
+
+    def by_name(names: list[str]) -> str:
+        return digest_json({Path(file).name: digests.of(source.path(file)) for file in names})
+
+    def in_order(names: list[str]) -> str:
+        return digest_json([source.sha256(file, digests) for file in names])
+
     config = source.json(files.config)
-    tokenizer = {Path(file).name: digests.of(source.path(file)) for file in files.tokenizer}
-    return {
-        "tokenizer": digest_json(tokenizer),
+    found = {
+        "tokenizer": by_name(files.tokenizer),
         "config": digest_json(
             {key: config[key] for key in config.keys() - _INCIDENTAL_CONFIG_KEYS}
         ),
-        "weights": digest_json([source.sha256(file, digests) for file in files.weights]),
+        "weights": in_order(files.weights),
     }
+    if files.tokenizer_extras:
+        found["tokenizer_extras"] = by_name(files.tokenizer_extras)
+    if files.pooling_weights:
+        found["pooling_weights"] = in_order(files.pooling_weights)
+    return found
 
 
 def open_tokenizer(
@@ -87,8 +115,13 @@ def open_tokenizer(
 ) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
-    folder = _fetched(source, files.tokenizer)
+    folder = _fetched(source, [*files.tokenizer, *files.tokenizer_extras])
     names = {Path(file).name for file in files.tokenizer}
+    # Beside tokenizer.json no other vocabulary is read, and clones often leave those unfetched.
+    spare = ("merges.txt", *_VOCABULARIES[1:]) if "tokenizer.json" in names else ()
+    for name in sorted(names):
+        if not any(map(Path(name).match, spare)):
+            require_text(folder / name)
     if names.isdisjoint(_VOCABULARIES) and not find_spec("sentencepiece"):
         raise InputError(
             f"The tokenizer in {folder} is a SentencePiece model, with no tokenizer.json. "
@@ -129,25 +162,11 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
     from transformers import PreTrainedConfig
 
     encoder = getattr(config, "encoder", None)
-    return encoder if isinstance(encoder, PreTrainedConfig) else config.get_text_config()
+    return (encoder if isinstance(encoder, PreTrainedConfig) else config).get_text_config()
 
 
 def weights_folder(source: ModelSource, files: ModelFiles) -> Path:
     return _fetched(source, [files.config, *filter(None, [files.weight_index]), *files.weights])
-
-
-@contextmanager
-def loading(what: str) -> Iterator[None]:
-    """transformers raises errors of many kinds for a file that it cannot use."""
-    try:
-        yield
-    except (MemoryError, PermissionError, KilnError):
-        raise
-    except Exception as error:
-        raise InputError(
-            f"Could not load {what}: {first_line(error)}.\nCheck that the files are whole, and "
-            "that this version of transformers knows the model without its own code."
-        ) from error
 
 
 def _has_hub_name(source: ModelSource, files: ModelFiles) -> bool:

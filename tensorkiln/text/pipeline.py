@@ -1,147 +1,88 @@
 """Prompt embeddings, in the store's terms."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
-
-import pyarrow as pa
+from functools import partial
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.core.fingerprint import Stamps, digest_json, stamps_of
-from tensorkiln.core.hub import find_model, model_stamps
-from tensorkiln.core.progress import log, progress
-from tensorkiln.core.records import Json
-from tensorkiln.core.wording import some
-from tensorkiln.prompts.settings import prompt_files
-from tensorkiln.store.pipeline import Encoder, Memory, Pipeline, Survey
-from tensorkiln.store.rows import SOURCE_COLUMNS, TEXT, Layout, Row, text_key, values
-from tensorkiln.tables.records import place
-from tensorkiln.text import model_files
-from tensorkiln.text.architectures import fastest_path
-from tensorkiln.text.recipe import Recipe, requested, resolve
+from tensorkiln.core.fingerprint import Digests, Stamps, digest_json, stamps_of
+from tensorkiln.core.hub import ModelSource
+from tensorkiln.sources.prompts.settings import prompt_files
+from tensorkiln.store.format.rows import Row, Setup, TensorType
+from tensorkiln.store.pipeline import Encoder, Inputs, Pipeline
+from tensorkiln.text.chats.measure import measure_chats
+from tensorkiln.text.measure import measure
+from tensorkiln.text.model_files import ModelFiles
+from tensorkiln.text.planning import plan_setup
+from tensorkiln.text.preview import preview_prompts
+from tensorkiln.text.recipes.recipe import Recipe
 from tensorkiln.text.settings import EmbedSettings
-from tensorkiln.text.sglang.options import require_servable
-from tensorkiln.text.tokens import Tokenizer
+from tensorkiln.text.setup import TextSetup
 
-_TEXTS_AT_ONCE = 4096
+_CLIPS_PROJECTION_DIM = 512  # where its config gives none
 
 
 def _stamps(settings: EmbedSettings) -> Stamps:
-    return stamps_of(prompt_files(settings))
+    stamps = stamps_of(prompt_files(settings))
+    return stamps | {"": digest_json(settings.dataset)} if settings.dataset else stamps
 
 
-def _survey(settings: EmbedSettings, memory: Memory) -> Survey:
-    from tensorkiln.prompts.table import read_prompts
+def _inspect(settings: EmbedSettings, earlier: Setup, digests: Digests) -> Inputs:
+    from tensorkiln.sources.prompts.sources import PromptSources
 
-    prompts = read_prompts(settings, memory.scratch, keep=memory.writable)
-    source = find_model(settings.model, settings.revision, memory.job.get("model"))
-    stamps = digest_json(model_stamps(source.name))
-    wanted = requested(settings, source)
-    files = model_files.find_model_files(source, wanted.subfolder)
-    model = model_files.fingerprint(source, files, memory.digests)
-
-    # Settling a recipe imports transformers, which an edit that needs no tokenising can spare.
-    asked = digest_json([model, wanted.model_dump(), settings.store_dtype, source.commit])
-    if memory.job.get("asked") == asked:
-        recipe, width = Recipe(**memory.job["recipe"]), memory.job["width"]
-        corrected = memory.job["corrected"]
-    else:
-        config = model_files.text_config(model_files.open_config(source, files))
-        opened = model_files.open_tokenizer(source, files)
-        recipe = resolve(wanted, settings, opened, config)
-        width = recipe.width(config)
-        corrected = model_files.is_corrected_by_name(opened, source, files)
-    if settings.backend == "sglang":
-        require_servable(settings, recipe, source.json(files.config))
-
-    def tokenizer() -> Tokenizer:
-        return Tokenizer(model_files.open_tokenizer(source, files), recipe)
-
-    return Survey(
-        identity={"recipe": recipe.identity(), **model}
-        | ({"corrected_tokenizer": True} if corrected else {}),
-        job={
-            "model": asdict(source),
-            "files": asdict(files),
-            "fingerprint": model,
-            "stamps": stamps,
-            "recipe": recipe.identity(),
-            "width": width,
-            "corrected": corrected,
-            "asked": asked,
-        },
-        layout=Layout(recipe.store_dtype, width, pooled=recipe.output == "pooled"),
-        rows=_with_keys(prompts.rows),
-        measure=lambda rows: _measure(tokenizer(), recipe, rows),
-        # Neighbours in the alphabet share a prefix; rows of one length need no padding.
-        order="source" if fastest_path(source.json(files.config), recipe) == "tree" else "length",
-        skipped=[
-            f"{place(row['file'], row['line'])}: {row['problem']}"
-            for row in prompts.skipped.to_pylist()
-        ],
-        counts={"overridden": prompts.overridden},
+    held = earlier["recipe"].get("conversations", False) if "recipe" in earlier else None
+    if held is not None and settings.conversations not in (None, held):
+        # Its kept rows would be read as the other kind.
+        kind = "conversations" if held else "prompts"
+        raise InputError(f"{settings.out} is a cache of {kind}. Choose another folder.")
+    prompts = PromptSources(settings, held)
+    settled = settings.model_copy(update={"conversations": prompts.conversations})
+    setup = plan_setup(settled, earlier, digests)
+    source, files = ModelSource(**setup["model"]), ModelFiles(**setup["files"])
+    recipe, width = Recipe(**setup["recipe"]), setup["width"]
+    shape: list[int | str] = [width] if recipe.output == "pooled" else ["length", width]
+    tensors = [TensorType.stored_as("states", recipe.store_dtype, shape)]
+    if recipe.text_embeds:
+        projected = source.json(files.config).get("projection_dim", _CLIPS_PROJECTION_DIM)
+        tensors.append(TensorType.stored_as("text_embeds", recipe.store_dtype, [projected]))
+    if recipe.conversations:
+        tensors.append(TensorType("token_ids", "int64", ["length"]))
+        tensors.append(TensorType("assistant_mask", "bool", ["length"]))
+    if recipe.top_logprobs:
+        tensors.append(TensorType("top_logprobs", "float32", ["length", recipe.top_logprobs]))
+        tensors.append(TensorType("top_token_ids", "int64", ["length", recipe.top_logprobs]))
+    return Inputs(
+        identity={"recipe": setup["recipe"], **setup["fingerprint"]}
+        | ({"corrected_tokenizer": True} if setup["corrected"] else {}),
+        setup=setup,
+        tensors=tensors,
+        sources=prompts,
+        measure=partial(measure_chats if recipe.conversations else measure, source, files, recipe),
+        order="source",  # neighbours in the alphabet share a prefix
     )
 
 
-def _with_keys(prompts: pa.Table) -> pa.Table:
-    keys = pa.array(map(text_key, values(prompts["text"])), TEXT, size=len(prompts))
-    columns = [prompts["id"], keys, prompts["text"], prompts["file"].cast(TEXT)]
-    empty = pa.Table.from_pylist([{"id": "", "key": text_key(""), "source": ""}], SOURCE_COLUMNS)
-    return pa.concat_tables([empty, pa.table(columns, schema=SOURCE_COLUMNS)])
-
-
-def _measure(tokenizer: Tokenizer, recipe: Recipe, rows: pa.Table) -> list[tuple[int, str | None]]:
-    tokenizer.require_room_for_prompts()
-    measures, truncated, controlling = [], [], []
-    note = json.dumps({"truncated": True})
-    with progress("Tokenising", len(rows), "prompts") as advance:
-        for start in range(0, len(rows), _TEXTS_AT_ONCE):
-            part = rows.slice(start, _TEXTS_AT_ONCE)
-            ids, texts = part["id"].to_pylist(), part["source"].to_pylist()
-            for id, text, tokens in zip(ids, texts, tokenizer(texts), strict=True):
-                if not tokens.ids and recipe.output == "pooled":
-                    raise InputError(
-                        f"The prompt {id!r} has no tokens, and so no pooled output. "
-                        "Give a --template that adds one."
-                    )
-                length = recipe.stored_length(len(tokens.ids))
-                measures.append((length, note if tokens.truncated else None))
-                if tokens.truncated:
-                    truncated.append(id)
-                if tokenizer.has_control_token(text):
-                    controlling.append(id)
-            advance(len(part))
-    too_long = f"Prompts longer than {recipe.max_length:,} tokens"
-    if truncated and recipe.truncate == "error":
-        raise InputError(
-            f"{too_long}: {some(truncated, 20)}. Shorten them, raise --max-length, or use "
-            "--truncate tail or prompt."
-        )
-    if truncated:
-        log.warning("%s are truncated: %s.", too_long, some(truncated, 20))
-    if tokenizer.doubles_bos():
-        log.warning(
-            "Each prompt begins with two BOS tokens: the template's and the tokenizer's. If your "
-            "pipeline tokenises with apply_chat_template, which gives one, use "
-            "--special-tokens none."
-        )
-    if controlling:
-        log.warning(
-            "These prompts contain the tokenizer's control tokens, which the model will not read "
-            "as text: %s.",
-            some(controlling, 20),
-        )
-    return measures
-
-
-def _load_encoder(job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> Encoder:
+def _load_encoder(setup: TextSetup, settings: EmbedSettings, trial: Sequence[Row]) -> Encoder:
     if settings.backend == "sglang":
         from tensorkiln.text.sglang.encoder import SglangEncoder
 
-        return SglangEncoder(job, settings, trial)
+        return SglangEncoder(setup, settings, trial)
+    if setup["recipe"].get("conversations"):
+        from tensorkiln.text.chats.encoder import ChatEncoder
+
+        return ChatEncoder(setup, settings, trial)
     from tensorkiln.text.encoder import TextEncoder
 
-    return TextEncoder(job, settings, trial)
+    return TextEncoder(setup, settings, trial)
 
 
-PROMPTS = Pipeline("prompts", "prompts", _stamps, _survey, _load_encoder)
+PROMPTS = Pipeline(
+    name="prompts",
+    noun="prompts",
+    section="embeddings",
+    subject="prompt",
+    settings=EmbedSettings,
+    stamps=_stamps,
+    inspect=_inspect,
+    load_encoder=_load_encoder,
+    preview=preview_prompts,
+)

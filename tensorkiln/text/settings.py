@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
-from tensorkiln.prompts.settings import PromptSettings
+from tensorkiln.sources.prompts.settings import PromptSettings
 from tensorkiln.store.settings import CacheSettings
-from tensorkiln.text.named_recipes import RECIPES
-from tensorkiln.text.recipe_settings import RecipeSettings
+from tensorkiln.text.recipes.named import RECIPES
+from tensorkiln.text.recipes.settings import RecipeSettings
 
 
 class EmbedSettings(RecipeSettings, PromptSettings, CacheSettings):
@@ -16,14 +16,18 @@ class EmbedSettings(RecipeSettings, PromptSettings, CacheSettings):
         *("token_budget", "fast_path", "backend", "tp_size", "sglang_python")
     }
 
+    later_fields: ClassVar[set[str]] = {"conversations", "top_logprobs"}
+
     model: str
     """A hub name, a model folder, or a pipeline folder with tokenizer/ and text_encoder/."""
     recipe: str | RecipeSettings | None = None
     """A pipeline's recipe by name; other flags override its fields. Default: the model's own."""
+    top_logprobs: PositiveInt | None = None
+    """With conversations: store this many likeliest next tokens, with their log-probabilities."""
     token_budget: PositiveInt | None = None
     """The most tokens in a batch. Default: by device and free memory."""
-    fast_path: Literal["auto", "tree", "prefix", "padded", "plain"] = "auto"
-    """The fastest way of batching to try. One that fails its trial gives way to the next."""
+    fast_path: Literal["auto", "packed", "padded", "plain", "tree", "prefix"] = "auto"
+    """The fastest way of batching to try. tree and prefix are other names for packed."""
     backend: Literal["transformers", "sglang"] = "transformers"
     """The engine that runs the model."""
     tp_size: PositiveInt = 1
@@ -36,6 +40,14 @@ class EmbedSettings(RecipeSettings, PromptSettings, CacheSettings):
         if self.backend != "sglang" and (self.tp_size > 1 or self.sglang_python):
             raise ValueError("--tp-size and --sglang-python need --backend sglang.")
         return self
+
+    def unused_flags(self) -> list[str]:
+        unused = super().unused_flags()
+        if self.backend == "sglang" and self.fast_path != "auto":
+            unused.append("--fast-path is not used: SGLang makes its own batches.")
+        elif self.fast_path == "plain" and self.token_budget and self.backend != "sglang":
+            unused.append("--token-budget is not used: --fast-path plain makes no batches.")
+        return unused
 
     @field_validator("recipe", mode="before")
     @classmethod

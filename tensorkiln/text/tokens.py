@@ -9,17 +9,25 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.text.recipe import DEFAULT_TEMPLATE_ARGUMENTS, Recipe
-from tensorkiln.text.recipe_settings import PLACEHOLDER
+from tensorkiln.text.excerpts import excerpts, in_batches
+from tensorkiln.text.model_folder.chat_templates import render_chats
+from tensorkiln.text.recipes.recipe import Recipe
+from tensorkiln.text.recipes.settings import PLACEHOLDER
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_CHARACTERS_A_TOKEN = 12  # English has about 4, so the first excerpt is usually enough
+_SMALLEST_WINDOW = 1024
+_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 64
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     """A pad that the attention mask hides is written as `~id`."""
     truncated: bool
+    problem: str | None = None
+    """Why it has no ids."""
 
 
 class Tokenizer:
@@ -27,21 +35,26 @@ class Tokenizer:
         self._tokenizer, self._recipe = tokenizer, recipe
         # A call sets the shared back end's truncation, so two threads must not overlap.
         self._lock = threading.Lock()
-        added = tokenizer.added_tokens_decoder.values()
-        controls = {one.content for one in added if one.special or one.content.startswith("<")}
-        self._controls = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+        if recipe.lower_case:
+            _add_lower_casing(tokenizer)
+        self._controls = control_tokens(tokenizer)
 
     def __call__(self, texts: Sequence[str]) -> list[Tokens]:
-        if self._recipe.clean == "wan":
-            texts = list(map(_clean_as_wan, texts))
-        with self._lock:
-            whole = self._encode(self._render(texts))
-            return [
-                Tokens(self._pad(ids), False)
-                if len(ids) <= self._recipe.max_length
-                else Tokens(self._pad(self._shorten(text, len(ids))), True)
-                for text, ids in zip(texts, whole, strict=True)
-            ]
+        done: list[Tokens] = []
+        first_window, _ = excerpt_sizes(self._recipe.max_length)
+        for batch in in_batches(texts):
+            if self._recipe.clean == "wan":
+                batch = list(map(_clean_as_wan, batch))
+            short = [text for text in batch if len(text) <= 4 * first_window]
+            with self._lock:
+                whole = iter(self._encode(self._render(short)) if short else [])
+                done += [
+                    self._kept(text, next(whole))
+                    if len(text) <= 4 * first_window
+                    else self._of_long_text(text, first_window)
+                    for text in batch
+                ]
+        return done
 
     def has_control_token(self, text: str) -> bool:
         return self._controls.search(text) is not None
@@ -64,22 +77,35 @@ class Tokenizer:
             return list(texts)
         if self._recipe.template != "chat":
             return [self._recipe.template.replace(PLACEHOLDER, text) for text in texts]
-        from jinja2 import TemplateError
+        return render_chats(self._tokenizer, self._recipe, list(texts))
 
-        system = self._recipe.system
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        chats = [[*opening, {"role": "user", "content": text}] for text in texts]
-        arguments: dict[str, Any] = DEFAULT_TEMPLATE_ARGUMENTS | (
-            self._recipe.template_arguments or {}
+    def _kept(self, text: str, ids: list[int]) -> Tokens:
+        if len(ids) <= self._recipe.max_length:
+            return Tokens(self._pad(ids), False)
+        return Tokens(self._pad(self._shorten(text, len(ids))), True)
+
+    def _of_long_text(self, text: str, window: int) -> Tokens:
+        """Tokenising takes far more memory than its text, so only a growing excerpt is read.
+
+        It is enough once it has twice the tokens that are kept, and a larger one keeps the same.
+        """
+        most = self._recipe.max_length
+        _, limit = excerpt_sizes(most)
+        end = self._recipe.truncate != "prompt" and self._tokenizer.truncation_side == "left"
+        before = None
+        for excerpt in excerpts(text, window, limit, from_end=end):
+            [ids] = self._encode(self._render([excerpt]))
+            if excerpt is text:
+                return self._kept(text, ids)
+            if len(ids) > 2 * most:
+                if (tokens := self._kept(excerpt, ids)) == before:
+                    return tokens
+                before = tokens
+        problem = (
+            f"it has {len(text):,} characters, and the {'last' if end else 'first'} {limit:,} do "
+            f"not settle its {most:,} tokens. Shorten it, or remove its runs of filler"
         )
-        try:
-            rendered = self._tokenizer.apply_chat_template(chats, tokenize=False, **arguments)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"The tokenizer's chat template failed: {error}. Drop --system if it has no such "
-                "role, check --template-arguments, or use --template none."
-            ) from error
-        return cast("list[str]", rendered)
+        return Tokens([], True, problem)
 
     def _encode(self, texts: list[str], **options: Any) -> list[list[int]]:
         options["add_special_tokens"] = self._recipe.special_tokens == "add"
@@ -111,9 +137,35 @@ class Tokenizer:
         raise InputError(f"The template alone has {length} tokens. Raise --max-length from {most}.")
 
 
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
+    added = tokenizer.added_tokens_decoder.values()
+    controls = {one.content for one in added if one.special or one.content.startswith("<")}
+    return re.compile("|".join(map(re.escape, sorted(controls, reverse=True))) or "(?!)")
+
+
+def excerpt_sizes(tokens: int) -> tuple[int, int]:
+    """The characters of a long text's first excerpt, and the most that are read for its tokens."""
+    return (
+        max(_CHARACTERS_A_TOKEN * tokens, _SMALLEST_WINDOW),
+        max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * tokens),
+    )
+
+
+def _add_lower_casing(tokenizer: PreTrainedTokenizerBase) -> None:
+    """In the tokenizer and not on the text, so that special tokens keep their spelling."""
+    from tokenizers import normalizers
+
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise InputError("do_lower_case needs a tokenizer.json. Save the tokenizer as one.")
+    steps = [normalizers.Lowercase(), backend.normalizer]
+    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+
 def _clean_as_wan(text: str) -> str:
     import ftfy
     import regex  # its white space is not quite that of `re`
 
-    mended = html.unescape(html.unescape(ftfy.fix_text(text)))
-    return str(regex.sub(r"\s+", " ", mended.strip())).strip()
+    fixed = html.unescape(html.unescape(ftfy.fix_text(text)))
+    # Lone spaces are left alone: replacing each would hold a long text as millions of pieces.
+    return str(regex.sub(r"\s{2,}|[^\S ]", " ", fixed.strip())).strip()

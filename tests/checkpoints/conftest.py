@@ -1,9 +1,12 @@
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
+from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.cli.main import main
-from tests.checkpoints.runs import FIXTURE
+from tests.checkpoints.runs import FIXTURE, tiny_llama
 
 
 @pytest.fixture
@@ -39,3 +42,29 @@ def export(tmp_path_factory):
     flags = [f"--ckpt-path={run}", f"--out-dir={out}", f"--tokenizer-path={run / 'tokenizer'}"]
     assert main(["convert", *flags]) == 0
     return out
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Works beside the config of a tiny Llama. Saves new weights for it, and returns them."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    tiny_llama().config.save_pretrained("config")
+
+    def call(folder="run/step-1", layout=lambda state: {"model": state}):
+        state = tiny_llama().state_dict()
+        save_alone(layout(state), Path(folder))
+        return state
+
+    return call
+
+
+@pytest.fixture
+def convert_llama(cli, save):
+    """Converts what `save` wrote into `out`."""
+
+    def call(*more, path="run", verify="load", status=0):
+        flags = ["--ckpt-path", path, "--hf-config", "config", "--out", "out", "--verify", verify]
+        return cli("convert", *flags, "--json", *more, status=status)
+
+    return call

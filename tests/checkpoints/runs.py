@@ -1,15 +1,18 @@
 """Ways to change a copy of the fixture, and to look at a result."""
 
+import errno
 import json
+import os
 from pathlib import Path
 
 import torch
 import yaml
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tensorkiln.checkpoints.hrm.demo import save_alone
-from tensorkiln.core.atomic import remove
+from tensorkiln.core.files.atomic import remove
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "hrm"
 LAST = "fsdp2_epoch_10"
@@ -60,3 +63,22 @@ def same_tensors(left, right):
 def failed(outcome):
     checks = outcome.json["checks"]
     return {check["name"]: check for check in checks if check["blocking"] and not check["passed"]}
+
+
+def tiny_llama(**changes):
+    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2}
+    return LlamaForCausalLM(
+        LlamaConfig(**sizes | {"num_hidden_layers": 1, "initializer_range": 0.5} | changes)
+    )
+
+
+def close_folder(monkeypatch, folder):
+    """Permissions do not stop root, who may be running the tests."""
+    right = os.listdir
+
+    def listdir(path="."):
+        if os.path.realpath(path) == os.path.realpath(folder):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+        return right(path)
+
+    monkeypatch.setattr(os, "listdir", listdir)

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import torch
 
-from tensorkiln.checkpoints import build, convert, gate, release
+from tensorkiln.checkpoints import build, convert, release
+from tensorkiln.checkpoints.gate import checks as gate
 from tensorkiln.cli import main
 
 STEPS = [
     (build, "read_tensor"),
-    (gate, "_load"),
+    (gate, "load"),
     (release, "_exchange"),
     (release, "remove"),
     (convert, "remember"),
@@ -67,4 +68,4 @@ if __name__ == "__main__":
             print(json.dumps([number, process.exitcode, epoch]))
             assert main.main(arguments) == 0
             assert contents(out) == releases[10]
-            assert not list(release.workshop(out).glob(".*"))
+            assert not list(release.work_folder(out).glob(".*"))

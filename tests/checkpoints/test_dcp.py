@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkiln.checkpoints.dcp import covers_exactly, read_index
 from tensorkiln.checkpoints.plan import cut_into_shards
-from tensorkiln.checkpoints.sources import Sources
-from tensorkiln.checkpoints.tensors import read_tensor
+from tensorkiln.checkpoints.readers.dcp import read_index
+from tensorkiln.checkpoints.readers.stored import covers_exactly
+from tensorkiln.checkpoints.readers.tensors import read_tensor
+from tensorkiln.checkpoints.sources import SourceFiles
 from tests.checkpoints.runs import (
     LAST,
     flip_bit,
@@ -42,7 +43,7 @@ class Trap:
 
 
 def test_every_tensor_is_what_torch_reads(run):
-    state, index = load_with_torch(run / LAST), read_index(run / LAST, Sources())
+    state, index = load_with_torch(run / LAST), read_index(run / LAST, SourceFiles())
     assert len(index) == 19 + 4 * 18 + 1
     for stored in index.values():
         expected = state
@@ -52,7 +53,7 @@ def test_every_tensor_is_what_torch_reads(run):
 
 
 def test_only_the_needed_tensors_are_read(convert, run, out, export):
-    for key, stored in read_index(run / LAST, Sources()).items():
+    for key, stored in read_index(run / LAST, SourceFiles()).items():
         for chunk in stored.chunks * (not key.endswith(("param_ema", "zL_init"))):
             with chunk.file.open("r+b") as file:
                 file.seek(chunk.offset)
@@ -69,7 +70,7 @@ def test_metadata_runs_no_code(convert, run, tmp_path):
 
 @pytest.mark.parametrize("piece", ["code", "one row for all"])
 def test_a_piece_that_is_not_the_promised_tensor_is_refused(convert, run, tmp_path, piece):
-    chunk, saved = read_index(run / LAST, Sources())[HEAD].chunks[1], io.BytesIO()
+    chunk, saved = read_index(run / LAST, SourceFiles())[HEAD].chunks[1], io.BytesIO()
     torch.save(Trap(tmp_path / "sprung") if piece == "code" else torch.ones(chunk.shape[1]), saved)
     with chunk.file.open("r+b") as file:
         file.seek(chunk.offset)
@@ -121,7 +122,7 @@ def test_a_missing_or_cut_rank_file_is_named_and_no_older_epoch_taken(convert, r
 
 @pytest.mark.parametrize("place", [0, 100, 5000])
 def test_a_flipped_bit_in_the_source_is_noticed(convert, run, out, place):
-    chunk = read_index(run / LAST, Sources())[HEAD].chunks[1]
+    chunk = read_index(run / LAST, SourceFiles())[HEAD].chunks[1]
     flip_bit(chunk.file, chunk.offset + place)
     assert f"__1_0.distcp is damaged: the piece of {HEAD}" in convert(status=2).err
     assert not out.exists()

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tensorkiln.checkpoints.hrm.adapter import backpropagated_l_cycles
 from tensorkiln.checkpoints.hrm.demo import make_run
 from tensorkiln.checkpoints.plan import plan
-from tensorkiln.checkpoints.runs import Checkpoint
+from tensorkiln.checkpoints.runs.listing import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tests.checkpoints.runs import (
     FIXTURE,
@@ -27,7 +27,7 @@ EXPECTED = load_file(FIXTURE / "expected.safetensors")
 
 
 def logits_of(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(EXPECTED["input_ids"], token_type_ids=EXPECTED["token_type_ids"]).logits
 
@@ -185,7 +185,9 @@ def test_wrapper_names_are_stripped_and_known_extras_dropped(convert, run, out, 
         state["optim"]["state"] = {wrapped(k): v for k, v in state["optim"]["state"].items()}
 
     edit_state(run, wrap)
-    assert len(convert().json["dropped_keys"]["not in hrm_text"]) == 2
+    outcome = convert()
+    assert len(outcome.json["dropped_keys"]["not in hrm_text"]) == 2
+    assert "zH_init" in outcome.err
     assert same_tensors(weights(out), weights(export))
 
 
@@ -245,7 +247,8 @@ def test_choosing_the_epoch(cli, convert, run, out):
     assert "Would convert" in one.out
     assert "fsdp2_epoch_2" in one.out
     assert "no such folder" in cli("convert", "--ckpt_path", run / "x", *flags, status=2).err
-    assert "--hf-config" in cli("convert", "--ckpt_path", run.parent, *flags, status=2).err
+    assert str(run / LAST) in cli("convert", "--ckpt_path", run.parent, *flags, status=2).err
+    assert "known trainer" in cli("convert", "--ckpt_path", run / "tokenizer", *flags, status=2).err
     assert not out.parent.exists()
 
 

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Glm4MoeConfig, Glm4MoeForCausalLM
 
-from tensorkiln.checkpoints import huggingface
 from tensorkiln.checkpoints.hrm.demo import save_alone
-from tensorkiln.core.atomic import remove
+from tensorkiln.checkpoints.mapping import huggingface
+from tensorkiln.core.files.atomic import remove
 from tests.checkpoints.runs import (
     FIXTURE,
     failed,
@@ -61,7 +61,7 @@ def test_a_tied_llama_saved_by_fsdp2(cli, llama, out):
     assert (record["epoch"], record["weights"], record["dtype"]) == (10, "raw", "float32")
     assert record["dropped_keys"]["tied to the input embedding"] == ["model.lm_head.weight"]
     assert [check["passed"] for check in record["checks"]] == [True, True, False, True]
-    assert "no independent reference" in record["checks"][2]["detail"]
+    assert "save_witness" in record["checks"][2]["detail"]
 
     model = AutoModelForCausalLM.from_pretrained(out)
     expected = load_file(llama / "expected.safetensors")

@@ -15,16 +15,18 @@ from types import SimpleNamespace
 import pytest
 from safetensors import safe_open
 
-from tensorkiln.checkpoints import build, gate, plan, release, status
+from tensorkiln.checkpoints import build, plan, release, status
+from tensorkiln.checkpoints.gate import checks as gate
+from tensorkiln.checkpoints.record import FORMAT
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.core.locks import holding
+from tensorkiln.core.files.locks import holding
+from tensorkiln.core.files.records import read_record, write_record
 from tensorkiln.core.progress import log
-from tensorkiln.core.records import read_record, write_record
 from tests.checkpoints.runs import LAST, contents, edit_settings, flip_bit, weights
 
 
 def leftovers(out):
-    return [path for path in release.workshop(out).iterdir() if path.is_dir()]
+    return [path for path in release.work_folder(out).iterdir() if path.is_dir()]
 
 
 def test_a_second_run_imports_no_torch(convert, arguments):
@@ -33,7 +35,7 @@ def test_a_second_run_imports_no_torch(convert, arguments):
         "import sys; from tensorkiln.cli.main import main; assert main(sys.argv[1:]) == 0; "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
-    for more in ([], ["--dry-run", "--ckpt_epoch=2"], ["--recheck"]):
+    for more in ([], ["--dry-run"], ["--recheck"]):
         command = [sys.executable, "-c", script, *arguments, "--verify=load", *more]
         subprocess.run(command, check=True, capture_output=True)
 
@@ -92,9 +94,9 @@ def test_a_damaged_release_is_noticed_and_rebuilt(convert, out, damage):
 def test_recheck_finds_damage_that_left_the_stamps_alone(convert, run, out):
     convert()
     flip_bit(out / "model.safetensors", 100_000)
-    note = read_record(release.workshop(out) / "fresh.json")
+    note = read_record(release.work_folder(out) / "fresh.json")
     note["stamps"] |= status.stamp_files(out)
-    write_record(release.workshop(out) / "fresh.json", note)
+    write_record(release.work_folder(out) / "fresh.json", note)
     assert not convert().json["converted"]
     assert convert("--recheck").json["converted"]
 
@@ -104,11 +106,11 @@ def test_a_release_outlives_its_source(convert, run, out):
     before = contents(out)
     shutil.rmtree(run)
     settings = ExportSettings(ckpt_path=run, out_dir=out)
-    assert status.standing(None, settings).state == "fresh"
+    assert status.release_status(None, settings).state == "fresh"
     convert(status=2)
     assert contents(out) == before
     (out / "config.json").unlink()
-    assert status.standing(None, settings).reason == "config.json is missing"
+    assert status.release_status(None, settings).reason == "config.json is missing"
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "conversion.json"])
@@ -142,7 +144,7 @@ def test_a_file_added_during_a_conversion_is_not_lost(convert, out, monkeypatch)
 
 def test_a_future_format_is_refused_untouched(convert, export, out):
     shutil.copytree(export, out)
-    record = {"format": release.FORMAT, "format_version": release.FORMAT_VERSION + 1}
+    record = {"format": FORMAT, "format_version": 2, "versions": {"tensorkiln": "99.0"}}
     (out / "conversion.json").write_text(json.dumps(record))
     before = contents(out)
     assert "Upgrade tensorkiln" in convert(status=2).err
@@ -180,7 +182,7 @@ def test_a_reader_keeps_its_view_through_a_replacement(convert, out, monkeypatch
 def test_a_kill_between_two_renames_is_undone(convert, out):
     convert()
     before = contents(out)
-    out.rename(release.workshop(out) / "previous")
+    out.rename(release.work_folder(out) / "previous")
     assert not convert().json["converted"]
     assert contents(out) == before
 
@@ -196,6 +198,17 @@ def test_a_source_that_changes_during_a_run_is_not_published(convert, run, out, 
     monkeypatch.setattr(gate, "check", overwritten_meanwhile)
     assert "changed while it was being read" in convert(status=1).err
     assert not out.exists()
+
+
+def test_a_source_that_is_emptied_before_it_is_read_gives_a_message(convert, run, monkeypatch):
+    right = build.build
+
+    def emptied_first(*given):
+        os.truncate(run / LAST / "__1_0.distcp", 0)
+        return right(*given)
+
+    monkeypatch.setattr(build, "build", emptied_first)
+    assert "__1_0.distcp changed while it was being read" in convert(status=1).err
 
 
 def test_space_is_checked_before_any_work(convert, monkeypatch):

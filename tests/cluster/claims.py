@@ -2,9 +2,9 @@
 
 from contextlib import ExitStack, contextmanager
 
-from tensorkiln.core.locks import opened_lock, try_lock
-from tensorkiln.store.folder import Folder
-from tensorkiln.store.plan import pending_units, read_plan, read_receipt
+from tensorkiln.core.files.locks import opened_lock, try_lock
+from tensorkiln.store.format.folder import Folder
+from tensorkiln.store.write.plan import pending_units, read_plan, read_receipt
 from tests.platform.processes import wait_for
 
 
@@ -17,7 +17,7 @@ class Claims:
             assert try_lock(stack.enter_context(opened_lock(self._path(unit))))
 
     def _path(self, unit):
-        return self.folder.work / f"{unit}.claim"
+        return self.folder.root / f".kiln/work/{unit}.claim"
 
     def release(self, *units):
         for unit in units or list(self._held):

@@ -10,13 +10,14 @@ import pytest
 from torch.distributed import TCPStore
 
 from tensorkiln import Cache
-from tensorkiln.core.locks import opened_lock, try_lock
-from tensorkiln.store import claims, update
-from tensorkiln.store.build import Builder
-from tensorkiln.store.folder import Folder
-from tensorkiln.store.plan import read_plan
-from tensorkiln.store.planner import plan_cache
-from tensorkiln.store.publish import is_published
+from tensorkiln.core.files.locks import opened_lock, try_lock
+from tensorkiln.store import update
+from tensorkiln.store.format.folder import Folder
+from tensorkiln.store.write import claims
+from tensorkiln.store.write.build import Builder
+from tensorkiln.store.write.plan import read_plan
+from tensorkiln.store.write.planner import plan_cache
+from tensorkiln.store.write.publish import is_published
 from tensorkiln.text.pipeline import PROMPTS as PIPELINE
 from tensorkiln.text.settings import EmbedSettings
 from tests.cluster.claims import claimed, shard_stamps, while_alive
@@ -92,7 +93,7 @@ def test_nodes_join_restart_and_are_lost(node, tiny_model, tmp_path):
         # Rank 0 gets a unit, and is lost with its node before it has built it.
         lost, left = (one, two) if one.members("RANK=0") else (two, one)
         [survivor] = ranks_of(left)
-        with opened_lock(claims.folder.kiln / "lock.gate") as gate:
+        with opened_lock(cache / ".kiln/lock.gate") as gate:
             wait_for(lambda: try_lock(gate), "the gate, which a stopped rank must not keep")
             os.kill(survivor, signal.SIGSTOP)
         claims.release(1)
@@ -115,8 +116,8 @@ def rank_0(monkeypatch):
 def test_rank_0_counts_what_others_built_before_it_looked(rank_0, embed, monkeypatch):
     begin = update._begin
 
-    def begin_and_build(pipeline, settings, **options):
-        begin(pipeline, settings, **options)
+    def begin_and_build(pipeline, settings, rebuild):
+        begin(pipeline, settings, rebuild)
         claims.build_units(pipeline, settings, read_plan(Folder(settings.out)), [1, 3])
 
     monkeypatch.setattr(update, "_begin", begin_and_build)
@@ -127,10 +128,10 @@ def test_rank_0_counts_what_others_built_before_it_looked(rank_0, embed, monkeyp
 def test_rank_0_shows_the_progress_of_all_ranks(rank_0, embed, monkeypatch):
     steps, shown_before, encode = [], {}, Builder.encode
 
-    def encode_beside_rank_1(builder, draft, advance):
-        shown_before[draft.unit] = sum(steps)
-        encode(builder, draft, advance)
-        if draft.unit == 0:
+    def encode_beside_rank_1(builder, shard, advance):
+        shown_before[shard.unit] = sum(steps)
+        encode(builder, shard, advance)
+        if shard.unit == 0:
             other = builder.gather(1)
             encode(builder, other, lambda _: None)
             builder.write(other)

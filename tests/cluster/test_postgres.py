@@ -45,7 +45,7 @@ def test_runs_partitions_pools_and_sensors_live_in_postgres(
         wait_for(lambda: not family.members(), "the ranks to go")
     [killed] = slots.get_concurrency_info("tensorkiln_gpu").active_run_ids
 
-    assert project.settle("train") == [("train_plan", True), ("train_build", True)]
+    assert project.settle("train") == [("train_publish", True)]
     assert project.instance.get_run_by_id(killed).status == dg.DagsterRunStatus.FAILURE
     assert not slots.get_concurrency_info("tensorkiln_gpu").active_run_ids
     assert (

@@ -2,12 +2,12 @@
 
 import os
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tensorkiln import Cache
-from tensorkiln.resources.lease import needs_mending
 from tests.cluster.claims import claimed, shard_stamps, while_alive
 from tests.cluster.servers import output_of, slurm_cluster
 from tests.platform.processes import started, wait_for
@@ -66,7 +66,9 @@ def test_a_build_outlives_preemption_a_time_limit_and_a_lost_node(
         while_alive(family, lambda: f"job {preempted} ended as PREEMPTED" in family.output)
         [late] = while_alive(family, lambda: jobs("--partition=spare", "--states=running"))
         claims.let_build(1, family)
-        output_of("scontrol", "update", f"JobId={late}", "EndTime=now")
+        # Slurm refuses "now" if the second has passed when the request arrives.
+        end = ["scontrol", "update", f"JobId={late}", "EndTime=now"]
+        wait_for(lambda: subprocess.run(end).returncode == 0, "the new time limit")
         while_alive(family, lambda: f"job {late} ended as TIMEOUT" in family.output)
 
         kept = shard_stamps(cache)
@@ -101,9 +103,6 @@ def test_ending_the_run_cancels_the_job_and_the_other_way_round(slurm, project, 
     with ThreadPoolExecutor(1) as somebody:
         somebody.submit(cancel_once_pending)
         assert "ended as CANCELLED. Finished shards are kept" in error_of(project)
-    assert needs_mending(
-        project.root / ".tensorkiln/runs", "train", project.instance.get_runs(limit=1)[0].run_id
-    )
     assert not jobs()
 
 

@@ -4,8 +4,8 @@ import stat
 
 import pytest
 
-from tensorkiln.core import atomic
 from tensorkiln.core.errors import KilnError
+from tensorkiln.core.files import atomic
 
 
 def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):

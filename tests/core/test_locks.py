@@ -9,22 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln.core.errors import KilnError
-from tensorkiln.core.locks import holding, holding_as_team, opened_lock, try_lock
+from tensorkiln.core.files.locks import holding, holding_as_team, opened_lock, try_lock
+from tests.platform.processes import wait_for
 
 HOLD = """
 import pathlib, sys
-from tensorkiln.core.locks import holding
+from tensorkiln.core.files.locks import holding
 with holding(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()
 """
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def is_free(path):

@@ -9,9 +9,10 @@ import yaml
 import tensorkiln
 from tensorkiln.cli.main import COMMANDS, _app
 from tensorkiln.project.schema import ProjectFile
+from tests.docs.commands import PAGE, generated
 from tests.docs.pages import PAGES, ROOT, blocks
 
-CACHE_COMMANDS = ["info", "verify", "repair", "gc", "tag", "adopt"]
+CACHE_COMMANDS = ["info", "ls", "diff", "verify", "repair", "gc", "tag", "adopt", "copy"]
 # Those of pip, torchrun and Dagster.
 OTHERS = {"--no-deps", "--nproc-per-node", "--select", "--partition-range", "--all", "--noprompt"}
 
@@ -44,6 +45,10 @@ def test_project_files_are_valid():
     assert len(examples) > 4
     for example in examples:
         ProjectFile.model_validate(example)
+
+
+def test_the_reference_of_flags_is_current():
+    assert PAGE.read_text() == generated(), "Run `make docs`."
 
 
 def test_the_public_api_is_listed():

@@ -1,8 +1,1 @@
-import pytest
-
-from tests.store.toy import Toy
-
-
-@pytest.fixture
-def toy(tmp_path):
-    return Toy(tmp_path / "cache")
+from tests.store.conftest import local_toy, toy  # noqa: F401

@@ -3,6 +3,7 @@
 python -m tests.faults.harness SCENARIO=KILLS ... [--seed N] [--also SIGTERM SIGINT]
 
 Every process, torchrun and its ranks included, is forked from this one, which has done the imports.
+With `@bucket` after its name, a cache's scenario runs on MinIO.
 It prints one JSON object a kill, and stops at the first broken promise.
 """
 
@@ -17,13 +18,14 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from torch.distributed import run as torchrun
 
+from tests.buckets import servers
 from tests.faults import scenarios, victim
 
 TORCHRUN = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -46,6 +48,9 @@ class Trials:
             scenarios.run(*self.scenario.command)
             self.newer = {name: one.clone() for name, one in self.scenario.read()[0].items()}
         self.undisturbed = {}
+
+    def command(self):
+        return list(map(str, self.scenario.command))
 
     def reset(self, from_nothing):
         shutil.rmtree(self.outputs)
@@ -86,7 +91,7 @@ class Trials:
                 return work(*arguments)
 
             patch.object(*self.scenario.unit_of_work, counted).start()
-        sys.argv = [victim.__file__, *map(str, self.scenario.command)]
+        sys.argv = [victim.__file__, *self.command()]
         if ranks:
             torchrun.main([*TORCHRUN, f"--log-dir={self.notes}", *sys.argv])
         else:
@@ -130,7 +135,39 @@ class Trials:
         repeated = started + again - needed
         assert repeated <= self.scenario.units_in_flight * ranks, trial
         facts = {"left": left, "repeated": repeated, "seconds_to_stop": round(seconds, 2)}
-        return {"scenario": self.name, "target": target, "change": aim["change"], **facts}
+        return {"target": target, "change": aim["change"], **facts}
+
+
+class BucketTrials(Trials):
+    """The command works in a bucket, and the folder mirrors that through a client of its own."""
+
+    def __init__(self, name, folder, port):
+        super().__init__(name, folder)
+        os.environ.update(servers.variables(port))
+        self.s3, self.count = servers.client(port), 0
+
+    def command(self):
+        url = f"s3://kiln/{self.count}"
+        return [word.replace(str(self.outputs), url) for word in super().command()]
+
+    def reset(self, from_nothing):
+        super().reset(from_nothing)
+        self.count += 1
+        for path in sorted(filter(Path.is_file, self.outputs.rglob("*")), key=os.path.getmtime):
+            key = f"{self.count}/{path.relative_to(self.outputs)}"
+            self.s3.put_object(Bucket="kiln", Key=key, Body=path.read_bytes())
+
+    def launch(self, ranks=False, **aim):
+        result = super().launch(ranks, **aim)
+        super().reset(from_nothing=True)
+        for entry in self.s3.list_objects_v2(Bucket="kiln", Prefix=f"{self.count}/").get(
+            "Contents", ()
+        ):
+            path = self.outputs / entry["Key"].partition("/")[2]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self.s3.get_object(Bucket="kiln", Key=entry["Key"])["Body"].read())
+        assert not self.s3.list_multipart_uploads(Bucket="kiln").get("Uploads")
+        return result
 
 
 def is_alive(process):
@@ -154,14 +191,19 @@ def trials(name, signals, seed):
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     chance = random.Random(f"{name} {seed}")
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Trials(name, Path(folder).resolve())
+    with tempfile.TemporaryDirectory() as temporary, ExitStack() as server:
+        folder = Path(temporary).resolve()
+        if name.endswith("@bucket"):
+            port = server.enter_context(servers.minio_server(folder))
+            bench = BucketTrials(name.removesuffix("@bucket"), folder, port)
+        else:
+            bench = Trials(name, folder)
         for count, number in enumerate(signals):
             launched = bench.scenario.ranks and number == signal.SIGKILL
             target = TARGETS[count % len(TARGETS)] if launched else "process"
             while (result := bench.kill(chance, target, number)) is None:
                 pass
-            yield result | {"signal": signal.Signals(number).name}
+            yield result | {"scenario": name, "signal": signal.Signals(number).name}
 
 
 if __name__ == "__main__":

@@ -14,11 +14,14 @@ from safetensors.torch import load_file
 from tensorkiln import Cache, KilnError, ProbeDataset
 from tensorkiln.checkpoints.hrm.demo import make_run
 from tensorkiln.cli.main import main
-from tensorkiln.probes import build as probe_build
 from tensorkiln.probes.demo import write_demo_snapshots
-from tensorkiln.store.build import Builder
-from tensorkiln.vision.demo import write_random_checkpoint
+from tensorkiln.probes.write import build as probe_build
+from tensorkiln.store.format.folder import Folder
+from tensorkiln.store.format.versions import open_version
+from tensorkiln.store.write.build import Builder
+from tensorkiln.vision.ming.demo import write_random_checkpoint
 from tests import tiny
+from tests.store import format1
 
 
 @dataclass
@@ -123,6 +126,47 @@ def repair(folder, out):
     )
 
 
+def migrate(folder, out):
+    """The first change to a cache that the first release left with a tag and dead rows."""
+    command = format1.copy_of("tagged", folder)
+    command[command.index("--out") + 1] = out
+    with (folder / "tagged.jsonl").open("a") as file:
+        file.writelines(json.dumps({"id": f"q{n}", "prompt": f"{n % 4}"}) + "\n" for n in range(6))
+
+    def before():
+        shutil.copytree(folder / "tagged", out)
+
+    def read():
+        assert len(Cache(out, "first", verify=True).batch(["p3", "long"])[0]) == 2
+        return read_cache(out)
+
+    return Scenario(before, command, read, (Builder, "encode"), True, from_nothing=False)
+
+
+def merge(folder, out):
+    """An update that adds, edits and removes, and so merges every layer of the tables."""
+    command = ["embed", "--model", format1.MODEL, "--out", out, "--compute-dtype", "float32"]
+    command += ["--prune", "--prompts", folder / "prompts"]
+
+    def layers():
+        return open_version(Folder(out), Folder(out).current()).table.layers
+
+    def before():
+        for count in (7, 4, 2):
+            rows = {f"p{n}-{count}": f"a fox, {n} of {count}" for n in range(count)}
+            tiny.write_prompts(folder / f"prompts/{count}.jsonl", rows)
+            run(*command)
+        assert len(layers()) == 3
+        tiny.write_prompts(folder / "prompts/4.jsonl", {"p0-4": "an edit", "p9": "an owl"})
+
+    def read():
+        views = read_cache(out)
+        assert len(layers()) == (1 if "p9" in views[0] else 3)
+        return views
+
+    return Scenario(before, command, read, (Builder, "encode"), True, from_nothing=False)
+
+
 def probe(folder, out):
     command = ["probe", "--output-root", out, "--max-prompts", 2]
     for name, root in write_demo_snapshots(folder / "snapshots", prompts=2).items():
@@ -160,4 +204,6 @@ SCENARIOS = {
     "convert": convert,
     "gc": gc,
     "repair": repair,
+    "migrate": migrate,
+    "merge": merge,
 }

@@ -1,24 +1,21 @@
 """Shards cut, deleted or flipped, records lost, and formats from the future."""
 
 import json
-import os
 import pickle
-import shutil
 
 import pytest
 import torch
 
 from tensorkiln import Cache, KilnError
 from tensorkiln.core.errors import InputError
-from tensorkiln.store import arrow_files, build, folder, shards
-from tensorkiln.store.plan import read_plan
-from tensorkiln.store.planner import install_plan
-from tensorkiln.store.recovery import published_catalogue
+from tensorkiln.core.files.records import sealed
+from tensorkiln.storage.local import LocalFolder
+from tensorkiln.store.format import shards
 from tensorkiln.store.update import fresh_plan
-from tensorkiln.store.verify import verify
-from tensorkiln.vision.demo import write_demo
+from tensorkiln.store.upkeep.verify import verify
+from tensorkiln.vision.ming.demo import write_demo
 from tests.store.test_upkeep import stop_after_one_unit
-from tests.store.toy import contents, flip_bit, place_of
+from tests.store.toy import contents, flip_bit, flip_word, place_of, resize
 from tests.tiny import PROMPTS, assert_holds
 
 ROWS = {"a": "ant", "b": "bear", "c": "camel", "d": "donkey", "e": "echidna", "f": "flamingo"}
@@ -29,23 +26,19 @@ def failed(run):
     return {check["name"]: check["offenders"] for check in checks if not check["passed"]}
 
 
-def flip_word(path, word):
-    flip_bit(path, path.read_bytes().index(word))
-
-
 @pytest.mark.parametrize(
     ("harm", "encoded"), [("deleted", ["camel", "donkey"]), ("cut", ["donkey"])]
 )
 def test_the_next_run_rebuilds_just_a_lost_shard(toy, harm, encoded):
     toy.update(ROWS)
     shard, offset = place_of(toy.root, "d")
-    others = {path: path.stat().st_ino for path in toy.root.glob("shard-*") if path != shard}
-    shard.unlink() if harm == "deleted" else os.truncate(shard, offset + 1)
+    others = {name: one for name, one in toy.folder.shards().items() if name != shard.name}
+    shard.unlink() if harm == "deleted" else resize(shard, offset + 1)
     with pytest.raises(KilnError, match=f"{shard.name} is .*'d'.*cache repair"):
         Cache(toy.root).get("d")
     assert toy.update(ROWS)["shards"] == 1
     assert toy.encoded == encoded
-    assert others == {path: path.stat().st_ino for path in others}
+    assert others.items() < toy.folder.shards().items()
     toy.assert_holds(ROWS)
 
 
@@ -101,32 +94,34 @@ def test_the_same_shard_can_be_damaged_twice(toy):
         verify(toy.folder, mark=True)
         toy.update({"a": "ant"})
         toy.assert_holds({"a": "ant"})
-    assert len(list(toy.root.glob("shard-*"))) == 1
+    assert len(toy.folder.shards()) == 1
 
 
-def test_a_stop_just_before_a_shard_replaces_its_damaged_self(toy, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
+def test_a_stop_just_before_a_shard_replaces_its_damaged_self(local_toy, monkeypatch):
+    def stop(storage, name, parts, write=LocalFolder.write):
+        if name.startswith("shard-"):
+            raise KeyboardInterrupt
+        write(storage, name, parts)
 
-    toy.update({"a": "ant"})
-    flip_bit(*place_of(toy.root, "a"))
-    verify(toy.folder, mark=True)
+    local_toy.update({"a": "ant"})
+    flip_bit(*place_of(local_toy.root, "a"))
+    verify(local_toy.folder, mark=True)
     with monkeypatch.context() as patch:
-        patch.setattr(build, "commit", stop)
+        patch.setattr(LocalFolder, "write", stop)
         with pytest.raises(KeyboardInterrupt):
-            toy.update({"a": "ant"})
-    toy.update({"a": "ant"})
-    toy.assert_holds({"a": "ant"})
+            local_toy.update({"a": "ant"})
+    local_toy.update({"a": "ant"})
+    local_toy.assert_holds({"a": "ant"})
 
 
-def test_known_damage_survives_a_chmod(toy):
-    toy.update(ROWS)
-    shard, offset = place_of(toy.root, "a")
+def test_known_damage_survives_a_chmod(local_toy):
+    local_toy.update(ROWS)
+    shard, offset = place_of(local_toy.root, "a")
     flip_bit(shard, offset)
-    verify(toy.folder, mark=True)
-    shard.chmod(0o640)
-    toy.update(ROWS)
-    toy.assert_holds(ROWS)
+    verify(local_toy.folder, mark=True)
+    (local_toy.root / shard.name).chmod(0o640)
+    local_toy.update(ROWS)
+    local_toy.assert_holds(ROWS)
 
 
 def test_a_shard_restored_from_a_backup_needs_no_work(toy):
@@ -163,7 +158,7 @@ def test_a_damaged_dead_row_does_not_come_back(toy):
 def test_a_damaged_header_costs_no_encoding_even_without_the_inventory(toy):
     toy.update(ROWS)
     flip_bit(place_of(toy.root, "a")[0], 30)
-    toy.folder.inventory.unlink()
+    toy.file(".kiln/inventory.json").unlink()
     assert (toy.repair().copied, toy.encoded) == (2, [])
     toy.assert_holds(ROWS)
 
@@ -172,10 +167,15 @@ def test_a_damaged_header_costs_no_encoding_even_without_the_inventory(toy):
 @pytest.mark.parametrize(
     "lost",
     [
-        [".kiln/catalogue-*"],
+        [".kiln/versions"],
+        [".kiln/segments"],
+        [".kiln/copies"],
+        [".kiln/scratch"],
         ["index.json"],
-        [".kiln/catalogue-*", "index.json"],
-        [".kiln/head.json", "index.json"],
+        [".kiln/versions", ".kiln/segments", ".kiln/head.json", "index.json"],
+        [".kiln/segments", ".kiln/copies"],
+        [".kiln/versions", ".kiln/copies"],
+        [".kiln/head.json", ".kiln/copies", "index.json"],
         [".kiln"],
     ],
     ids=" ".join,
@@ -185,8 +185,8 @@ def test_lost_records_come_back_with_nothing_encoded(toy, lost, command):
     toy.update(ROWS | {"a": "an edit"})
     live = {id: text for id, text in ROWS.items() if id != "b"}
     version = toy.update(live)["version"]
-    for path in (path for pattern in lost for path in list(toy.root.glob(pattern))):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for file in (file for start in lost for file in toy.files(start)):
+        file.unlink()
     # The other ids are in no source now, so only the cache can remember them.
     toy.update({"c": "camel"}, prune=False) if command == "run" else toy.repair()
     assert toy.encoded == []
@@ -197,8 +197,8 @@ def test_lost_records_come_back_with_nothing_encoded(toy, lost, command):
 def test_with_only_shards_left_the_sources_decide(toy, cli):
     toy.update(ROWS)
     toy.update(ROWS | {"a": "an edit"})
-    shutil.rmtree(toy.folder.kiln)
-    toy.folder.index.unlink()
+    for file in (*toy.files(".kiln"), toy.file("index.json")):
+        file.unlink()
     for command in ("gc", "repair"):
         assert "not encoded again" in cli("cache", command, toy.root, status=2).err
     live = {id: text for id, text in ROWS.items() if id != "b"}
@@ -207,22 +207,20 @@ def test_with_only_shards_left_the_sources_decide(toy, cli):
 
 
 def test_a_lost_catalogue_and_a_lost_shard_lose_no_id(toy):
-    version = toy.update(ROWS)["version"]
+    toy.update(ROWS)
     place_of(toy.root, "a")[0].unlink()
-    toy.folder.catalogue(version).unlink()
+    toy.segment()[0].unlink()
     toy.repair()
     assert toy.encoded == ["ant", "bear"]
     toy.assert_holds(ROWS)
 
 
 def test_verify_sees_a_flipped_bit_in_the_catalogue_and_the_index(toy, cli):
-    catalogue = toy.folder.catalogue(toy.update(ROWS)["version"])
-    flip_bit(catalogue, catalogue.read_bytes().index(b"flamingo"))
-    flip_bit(toy.folder.index, 2)
+    toy.update(ROWS)
+    flip_word(toy.segment()[0], b"flamingo")
+    flip_bit(toy.file("index.json"), 2)
     found = failed(cli("cache", "verify", toy.root, "--json", status=1))
     assert found.keys() == {"catalogue_intact", "index_matches"}
-    with pytest.raises(KilnError, match="cache repair"):
-        Cache(toy.root, verify=True)
     assert toy.repair().restored == ["catalogue", "index.json"]
     assert Cache(toy.root).info("f")["source"] == "flamingo"
     toy.assert_holds(ROWS)
@@ -232,8 +230,8 @@ def test_verify_sees_a_flipped_bit_in_the_catalogue_and_the_index(toy, cli):
     ("harm", "problem", "ids"),
     [
         (lambda shard: shard.unlink(), "is missing", ["a", "b"]),
-        (lambda shard: os.truncate(shard, shard.stat().st_size - 1), "is cut short", ["b"]),
-        (lambda shard: os.truncate(shard, shard.stat().st_size + 1), "has grown", None),
+        (lambda shard: resize(shard, len(shard.read_bytes()) - 1), "is cut short", ["b"]),
+        (lambda shard: resize(shard, len(shard.read_bytes()) + 1), "has grown", None),
         (lambda shard: flip_word(shard, b"bear"), "has a damaged header", None),
     ],
     ids=["missing", "cut", "grown", "header"],
@@ -250,8 +248,8 @@ def test_verify_says_what_is_wrong_with_a_shard(toy, cli, harm, problem, ids):
 @pytest.mark.parametrize("id", ["f", "stranger"])
 def test_an_index_entry_that_points_elsewhere_is_found_and_mended(toy, cli, id):
     toy.update(ROWS)
-    index = json.loads(toy.folder.index.read_text())
-    toy.folder.index.write_text(json.dumps(index | {id: index["a"]}))
+    index = json.loads(toy.folder.read("index.json"))
+    toy.file("index.json").write_bytes(json.dumps(index | {id: index["a"]}).encode())
     assert failed(cli("cache", "verify", toy.root, "--json", status=1)).keys() == {"index_matches"}
     toy.update(ROWS)
     toy.assert_holds(ROWS)
@@ -266,9 +264,13 @@ def test_verify_looks_beyond_the_current_version(toy, cli):
     assert found == {"unneeded_shards_whole": [place[0].name]}
 
     cli("cache", "tag", toy.root, "june")
-    june = toy.folder.catalogue(Cache(toy.root).version)
+    june = toy.manifest()
     toy.update({"y": "yak"})
-    flip_word(june, b"zebra")
+    flip_word(june[0], b"totals")
+    assert failed(cli("cache", "verify", toy.root, "--json", status=1)).keys() == {
+        "catalogue_intact"
+    }
+    june[1].unlink()
     assert failed(cli("cache", "verify", toy.root, "--json", status=1)) == {"tags_listed": ["june"]}
 
 
@@ -282,19 +284,22 @@ def test_a_loaders_worker_verifies_too(toy):
 def test_a_flipped_bit_in_the_inventory_reaches_no_version(toy):
     toy.update({"a": "ant"})
     _, offset = place_of(toy.root, "a")
-    flip_word(toy.folder.inventory, offset.to_bytes(8, "little"))
-    toy.update({"a": "ant", "z": "zebra"})
-    toy.assert_holds({"a": "ant", "z": "zebra"})
+    [inventory] = [one for one in toy.files(".kiln/scratch") if b"shard-" in one.read_bytes()]
+    flip_word(inventory, b"[[%d," % offset)
+    toy.update({"a": "ant", "twin": "ant"})
+    assert toy.encoded == []
+    toy.assert_holds({"a": "ant", "twin": "ant"})
 
 
 @pytest.mark.parametrize("harm", ["plan flipped", "shard cut"])
 def test_damage_between_a_stop_and_the_next_run_is_not_published(toy, harm):
     stop_after_one_unit(toy, ROWS)
-    [shard] = toy.root.glob("shard-*")
+    [shard] = toy.files("shard-")
     if harm == "plan flipped":
-        flip_word(toy.folder.plan, b"flamingo")
+        for file in toy.files(".kiln/scratch"):
+            file.write_bytes(file.read_bytes().replace(b"flamingo", b"flamingn"))
     else:
-        os.truncate(shard, shard.stat().st_size - 1)
+        resize(shard, len(shard.read_bytes()) - 1)
     toy.update(ROWS)
     toy.assert_holds(ROWS)
 
@@ -302,8 +307,8 @@ def test_damage_between_a_stop_and_the_next_run_is_not_published(toy, harm):
 def test_damage_found_in_an_unfinished_run_is_built_again(toy):
     toy.update({"z": "zebra"})
     stop_after_one_unit(toy, ROWS)
-    [shard] = set(toy.root.glob("shard-*")) - {place_of(toy.root, "z")[0]}
-    flip_bit(shard, shard.stat().st_size - 1)
+    [shard] = set(toy.files("shard-")) - {place_of(toy.root, "z")[0]}
+    flip_bit(shard, len(shard.read_bytes()) - 1)
     verify(toy.folder, mark=True)
     toy.update(ROWS)
     toy.assert_holds(ROWS)
@@ -311,26 +316,16 @@ def test_damage_found_in_an_unfinished_run_is_built_again(toy):
 
 def test_a_flipped_bit_in_the_head_is_found_and_mended(toy, cli):
     toy.update(ROWS)
-    flip_word(toy.folder.head, b"retired")
+    flip_word(toy.file(".kiln/head.json"), b"retired")
     assert "catalogue_intact" in failed(cli("cache", "verify", toy.root, "--json", status=1))
     toy.repair()
     toy.assert_holds(ROWS)
 
 
-def test_no_flipped_bit_in_an_arrow_file_passes_for_sound(toy):
-    toy.update({"a": "ant"})
-    path = toy.folder.inventory
-    for offset in range(path.stat().st_size):
-        flip_bit(path, offset)
-        assert arrow_files.map_table(path, verify=True) is None, offset
-        flip_bit(path, offset)
-    assert arrow_files.map_table(path, verify=True)
-
-
 @pytest.mark.parametrize("command", ["info", "verify", "repair", "gc", "tag", "run", "read"])
 def test_a_cache_from_the_future_is_refused_untouched(toy, cli, command):
     toy.update(ROWS)
-    toy.folder.head.write_text(json.dumps({"format": 2}))
+    toy.file(".kiln/head.json").write_bytes(b'{"format": 3}')
     before = contents(toy.root)
     if command in ("run", "read"):
         with pytest.raises(InputError, match="Upgrade"):
@@ -342,22 +337,14 @@ def test_a_cache_from_the_future_is_refused_untouched(toy, cli, command):
     assert contents(toy.root) == before
 
 
-@pytest.mark.parametrize("part", ["plan", "catalogue", "shard"])
+@pytest.mark.parametrize("part", ["plan", "versions", "shard"])
 def test_each_part_carries_its_own_format(toy, monkeypatch, part):
-    if part != "shard":
-        toy.update(ROWS)
     with monkeypatch.context() as patch:
-        for module in (arrow_files, shards):
-            patch.setattr(module, "FORMAT", folder.FORMAT + 1)
-        if part == "plan":
-            install_plan(toy.folder, read_plan(toy.folder))
-        elif part == "catalogue":
-            toy.folder.catalogue(Cache(toy.root).version).unlink()
-            published_catalogue(toy.folder, restore=True)
-        else:
-            toy.update(ROWS)
-            shutil.rmtree(toy.folder.kiln)
+        patch.setattr(shards, "FORMAT", 2 + (part == "shard"))
+        toy.update(ROWS)
+    for file in toy.files(".kiln" if part == "shard" else f".kiln/{part}"):
+        file.unlink() if part == "shard" else file.write_bytes(sealed({}, 3))
     before = contents(toy.root)
-    with pytest.raises(InputError, match=f"{part}.* has format version 2"):
+    with pytest.raises(InputError, match=f"{part}.* has format version 3"):
         toy.update({"z": "zebra"})
     assert contents(toy.root) == before

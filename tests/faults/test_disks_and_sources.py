@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from tensorkiln import Cache, KilnError
-from tensorkiln.core import atomic
 from tensorkiln.core.errors import InputError
-from tensorkiln.store.build import Builder
+from tensorkiln.core.files import atomic
+from tensorkiln.store.write.build import Builder
 from tensorkiln.text.encoder import TextEncoder
 from tests.store.toy import contents
 from tests.tiny import PROMPTS, assert_holds, write_prompts
@@ -74,46 +74,46 @@ def test_a_shard_that_does_not_fit_is_a_clear_error(embed, tiny_model, tmp_path)
     assert embed(big).json["encoded"] == 1
 
 
-def test_a_disk_that_fills_at_any_write_loses_nothing(toy, monkeypatch):
+def test_a_disk_that_fills_at_any_write_loses_nothing(local_toy, monkeypatch):
     honest = atomic.sync
     for writes in itertools.count():
-        shutil.rmtree(toy.root, ignore_errors=True)
-        toy.update(OLD)
+        shutil.rmtree(local_toy.root, ignore_errors=True)
+        local_toy.update(OLD)
         syncs = itertools.chain([honest] * writes, itertools.repeat(fail_with(errno.ENOSPC)))
         with monkeypatch.context() as patch:
             patch.setattr(atomic, "sync", lambda path, syncs=syncs: next(syncs)(path))
             try:
-                toy.update(NEW)
+                local_toy.update(NEW)
                 break
             except OSError:
-                assert list(Cache(toy.root)) in (list(OLD), list(NEW))
-        finished = len(list(toy.root.glob("shard-*"))) - 1
-        assert toy.update(NEW)["shards"] == 2 - finished
-        toy.assert_holds(NEW)
+                assert list(Cache(local_toy.root)) in (list(OLD), list(NEW))
+        finished = len(list(local_toy.root.glob("shard-*"))) - 1
+        assert local_toy.update(NEW)["shards"] == 2 - finished
+        local_toy.assert_holds(NEW)
     assert writes > 10
 
 
-def test_gc_frees_space_on_a_full_disk(toy, monkeypatch):
-    toy.update(OLD)
-    toy.update({"z": "zebra"})
+def test_gc_frees_space_on_a_full_disk(local_toy, monkeypatch):
+    local_toy.update(OLD)
+    local_toy.update({"z": "zebra"})
     monkeypatch.setattr(atomic, "commit", fail_with(errno.ENOSPC))
-    assert len(toy.gc().deleted_shards) == 1
+    assert len(local_toy.gc().deleted_shards) == 1
 
 
-def test_a_read_only_cache_is_read_and_verified_but_not_written(toy, cli):
-    toy.update(OLD)
+def test_a_read_only_cache_is_read_and_verified_but_not_written(local_toy, cli):
+    local_toy.update(OLD)
     for command in ("info", "verify", "gc"):  # so that all is imported while that is allowed
-        cli("cache", command, toy.root)
-    before = contents(toy.root)
-    with read_only(toy.root):
-        toy.root = Path()  # the folders above are closed to that user
-        assert toy.update(OLD)["shards"] == 0
+        cli("cache", command, local_toy.root)
+    before = contents(local_toy.root)
+    with read_only(local_toy.root):
+        local_toy.root = Path()  # the folders above are closed to that user
+        assert local_toy.update(OLD)["shards"] == 0
         cli("cache", "verify", ".")
         cli("cache", "info", ".")
         assert "Check its permissions" in cli("cache", "gc", ".", status=1).err
         with pytest.raises(PermissionError):
-            toy.update(NEW)
-    assert contents(toy.folder.root) == before
+            local_toy.update(NEW)
+    assert contents(local_toy.folder.root) == before
 
 
 @pytest.mark.parametrize("changed", ["prompts", "weights"])
@@ -161,22 +161,22 @@ def test_all_unusable_inputs_are_listed_at_once_and_good_work_is_kept(toy):
     bad = {f"bad{number}": f"{'?!'[number % 2]}{number}" for number in range(30)}
     with pytest.raises(InputError, match=r"(?s)30 of the inputs.*unusable\.txt"):
         toy.update(OLD | bad)
-    listed = (toy.folder.kiln / "unusable.txt").read_text().splitlines()
+    listed = toy.folder.read(".kiln/unusable.txt").decode().splitlines()
     assert {line.partition(":")[0] for line in listed} == bad.keys()
     assert toy.update(OLD | bad, on_error="skip")["skipped"] == 30
     assert all(text.startswith("!") for text in toy.encoded)
     toy.assert_holds(OLD)
-    place = next(toy.root.glob("shard-*"))
+    place = toy.files("shard-")[0]
     place.unlink()
     toy.repair()
     assert toy.update(OLD | bad, on_error="skip")["skipped"] == 30
 
 
-def test_a_folder_that_is_not_a_cache_is_left_alone(toy, cli):
-    toy.root.mkdir()
+def test_a_folder_that_is_not_a_cache_is_left_alone(local_toy, cli):
+    local_toy.root.mkdir()
     for command in ("info", "verify", "repair", "gc"):
-        assert "no published cache" in cli("cache", command, toy.root, status=2).err
-    toy.folder.index.write_text("[1, 2]")
+        assert "no published cache" in cli("cache", command, local_toy.root, status=2).err
+    (local_toy.root / "index.json").write_text("[1, 2]")
     with pytest.raises(KilnError, match="not a cache's index"):
-        toy.update(OLD)
-    assert list(toy.root.iterdir()) == [toy.folder.index]
+        local_toy.update(OLD)
+    assert list(local_toy.root.iterdir()) == [(local_toy.root / "index.json")]

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln import Cache, KilnError
-from tensorkiln.store.claims import build_units
-from tensorkiln.store.planner import plan_cache
-from tensorkiln.store.publish import publish
-from tensorkiln.store.tags import add_tag
+from tensorkiln.store.format.tags import add_tag
+from tensorkiln.store.write.claims import build_units
+from tensorkiln.store.write.planner import plan_cache
+from tensorkiln.store.write.publish import publish
 from tests.core.test_locks import wait_for
 from tests.store.toy import Toy, assert_cache_holds
 
@@ -45,33 +45,33 @@ def test_a_superseded_or_unbuilt_plan_is_not_published(toy):
         publish(toy.folder, old)
     with pytest.raises(KilnError, match="no sound shard holds 'id1'"):
         publish(toy.folder, new)
-    assert not toy.folder.index.exists()
+    assert not toy.folder.exists("index.json")
 
 
-def test_a_reader_keeps_its_view_through_update_rebuild_and_gc(toy):
-    toy.update(generation(1))
-    reader = Cache(toy.root, verify=True)
+def test_a_reader_keeps_its_view_through_update_rebuild_and_gc(local_toy):
+    local_toy.update(generation(1))
+    reader = Cache(local_toy.root, verify=True)
     version = reader.version
-    toy.update(generation(2))
-    toy.update(generation(2), model="two", rebuild=True)
-    assert toy.gc().kept_versions[version] == "being read"
+    local_toy.update(generation(2))
+    local_toy.update(generation(2), model="two", rebuild=True)
+    assert local_toy.gc().kept_versions[version] == "being read"
     assert_cache_holds(reader, generation(1))
     del reader
-    assert toy.gc().deleted_versions == [version]
+    assert local_toy.gc().deleted_versions == [version]
 
 
-def test_readers_that_open_at_any_moment_see_one_whole_version(toy):
+def test_readers_that_open_at_any_moment_see_one_whole_version(local_toy):
     def write():
         for number in range(2, 12):
-            toy.update(generation(number))
-            toy.gc()
+            local_toy.update(generation(number))
+            local_toy.gc()
 
-    toy.update(generation(1))
+    local_toy.update(generation(1))
     seen = set()
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(write)
         while not writer.done():
-            cache = Cache(toy.root, verify=True)
+            cache = Cache(local_toy.root, verify=True)
             number = int(cache.info("id1")["source"].split()[-1])
             assert_cache_holds(cache, generation(number))
             seen.add(number)

@@ -1,6 +1,6 @@
 """The real command line, which signals itself at a chosen moment. torchrun runs this as its script.
 
-Moments are counted in changes to the output folder, so that they fall where the command works
+Moments are counted in changes to the output, so that they fall where the command works
 however busy the machine is. A delay after the change reaches the moments in between.
 """
 
@@ -16,6 +16,7 @@ import torch
 from tensorkiln.cli import main
 
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.chmod"}
+_REQUESTS = ("b'PUT /", "b'DELETE /")
 
 
 def run(aim):
@@ -40,7 +41,8 @@ def run(aim):
 
     def count(event, arguments):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if (writes or event in _CHANGES) and str(arguments[0]).startswith(aim["folder"]):
+        sends = event == "http.client.send" and repr(arguments[1]).startswith(_REQUESTS)
+        if sends or ((writes or event in _CHANGES) and str(arguments[0]).startswith(aim["folder"])):
             os.write(changes, b".")
             if os.lseek(changes, 0, os.SEEK_CUR) == aim["change"]:
                 threading.Timer(aim["delay"], fire).start() if aim["delay"] else fire()

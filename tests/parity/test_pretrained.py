@@ -1,9 +1,14 @@
 import json
+import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tensorkiln.parity import loading
 from tensorkiln.parity.accounting import account
 from tensorkiln.parity.pretrained import PretrainedDecoder
 
@@ -74,7 +79,7 @@ def test_the_size_at_the_limit_is_that_of_a_real_cache(family, changes):
 
 def test_a_control_that_cannot_apply_is_reported(cli, saved):
     outcome = cli("parity", saved("bloom"), "--context", 6)
-    assert "wrong_position: warning: cannot apply" in outcome.out
+    assert "warning: wrong_position: cannot apply" in outcome.err
 
 
 def test_with_no_control_nothing_is_proven(cli, saved):
@@ -103,6 +108,64 @@ def test_models_that_cannot_be_checked_are_refused(cli, saved, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     assert "would be random" in cli("parity", tmp_path, status=2).err
+
+
+@pytest.fixture(params=["model.safetensors", "pytorch_model.bin"])
+def save_weights(request, saved):
+    """Saves a Llama in each format, with more tensors if any are given. Returns the file."""
+
+    def save(**more):
+        folder = saved("llama")
+        state = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()} | more
+        (folder / "model.safetensors").unlink()
+        path = folder / request.param
+        (torch.save if path.suffix == ".bin" else save_file)(state, path)
+        return path
+
+    return save
+
+
+def test_weights_that_nothing_used_are_named(cli, save_weights):
+    assert cli("parity", save_weights().parent, "--context", 4).err.count("warning") == 0
+    # transformers reports the first, and passes over the second.
+    names = ["v_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    path = save_weights(**{name: torch.ones(4) for name in names})
+    said = cli("parity", path.parent, "--context", 4).err
+    assert f"does not use these weights: {names[1]!r}, {names[0]!r}." in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@torch.no_grad()
+def test_a_model_outlives_the_overwriting_of_its_file(save_weights):
+    path = save_weights()
+    decoder = loading.load(str(path.parent), "float32")
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    os.truncate(path, 0)
+    expected = tiny_model("llama").eval()(torch.tensor([[3, 4]])).logits[0]
+    torch.testing.assert_close(decoder.full([3, 4], 0), expected)
+
+
+def test_a_file_overwritten_while_it_loads_is_named(cli, save_weights, monkeypatch):
+    path, right = save_weights(), loading._load_model
+    monkeypatch.setattr(loading, "_load_model", lambda *a: (os.truncate(path, 9), right(*a))[1])
+    assert f"{path} changed while it was being read" in cli("parity", path.parent, status=1).err
+
+
+def test_a_file_is_called_what_it_is(cli, save_weights):
+    path = save_weights()
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert f"{path} is a Git LFS pointer" in cli("parity", path.parent, status=2).err
+
+
+def test_a_flag_or_a_tokenizer_that_is_not_used_is_named(cli, saved):
+    (saved("llama") / "tokenizer.json").write_text("{")
+    said = cli("parity", saved("llama"), "--context", 4, "--temperature", 0, "--top-k", 5).err
+    assert "--top-k is not used" in said
+    assert "The tokenizer in" in said
+
+
+def test_a_model_that_transformers_cannot_run_is_explained(cli, saved):
+    assert "fails in transformers" in cli("parity", saved("gptj"), status=2).err
 
 
 @pytest.mark.hub

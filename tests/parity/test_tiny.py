@@ -83,7 +83,7 @@ def test_a_cache_that_forgets_positions_fails(cli, decoder, monkeypatch):
     step = decoder.step
     monkeypatch.setattr(decoder, "step", lambda *given, **_: step(*given, at_position_zero=True))
     assert {"cached_logits", "greedy", "sampled"} <= failed_checks(decoder)
-    assert "NOT proven" in cli("parity", status=1).out
+    assert "NOT shown" in cli("parity", status=1).out
     assert cli("parity", "--json", status=1).json["passed"] is False
 
 

@@ -1,9 +1,19 @@
+import math
+import shutil
+from contextlib import nullcontext
+
 import dagster as dg
 import pytest
 import yaml
+from safetensors.torch import load_file
 
+from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.project.file import load_project
 from tensorkiln.project.home import dagster_home
+from tensorkiln.resources.torchrun import Torchrun
+from tensorkiln.store.format.folder import Folder
+from tensorkiln.store.write.claims import build_units
+from tensorkiln.store.write.plan import required_plan
 from tests.tiny import PROMPTS, write_prompts
 
 
@@ -46,14 +56,16 @@ class ProjectFolder:
         """As the daemon does."""
         return self.execute(request.job_name, request.tags | {"dagster/run_key": request.run_key})
 
-    def tick(self, name):
+    def tick(self, name, definitions=None):
         """One look by the pipeline's sensor, whose cursor is kept as the daemon would keep it."""
-        definitions = self.definitions
+        definitions = definitions or self.definitions
         context = dg.build_sensor_context(
             self.instance, cursor=self._sensor_cursors.get(name), definitions=definitions
         )
         result = definitions.resolve_sensor_def(f"{name}_sensor").evaluate_tick(context)
         self._sensor_cursors[name] = result.cursor
+        for event in result.asset_events:
+            self.instance.report_runless_asset_event(event)
         return result
 
     def settle(self, name):
@@ -99,6 +111,21 @@ def project(tmp_path, cli, monkeypatch):
 
 
 @pytest.fixture
+def built(monkeypatch):
+    """Builds in this process, to spare each run the start of torchrun. Lists the units built."""
+    units = []
+
+    def build(self, context, lease, pipeline, settings, chosen):
+        units.extend(chosen)
+        build_units(pipeline, settings, required_plan(Folder(settings.out)), chosen)
+        yield
+
+    monkeypatch.setattr(Torchrun, "build", build)
+    monkeypatch.setattr(Torchrun, "starting_early", lambda *_, **__: nullcontext())
+    return units
+
+
+@pytest.fixture
 def train(project, tiny_model):
     """Writes a project with the prompt cache `train`; keywords change its entry."""
     write_prompts(project.root / "prompts/a.jsonl", PROMPTS)
@@ -110,3 +137,35 @@ def train(project, tiny_model):
 
     configure()
     return configure
+
+
+class Tuned:
+    """A project whose cache `train` takes its model from the series `tuned`."""
+
+    def __init__(self, project, tiny_model):
+        self._project, self._model = project, tiny_model
+        write_prompts(project.root / "prompts/a.jsonl", PROMPTS)
+        weights = shutil.ignore_patterns("*.safetensors")
+        shutil.copytree(tiny_model(), project.root / "config", ignore=weights)
+        (project.root / "run").mkdir()
+        self.configure()
+
+    def configure(self, others=None, **changes):
+        series = {"ckpt_path": "run", "hf_config": "config", "out_dir": "releases"}
+        entry = {"model": {"release": "tuned"}, "rebuild": "auto", "prompts": "prompts"}
+        entry |= {"out": "cache", "compute_dtype": "float32"} | changes
+        self._project.configure(
+            checkpoints={"tuned": series | {"verify": "load", "dtype": "float32"}},
+            embeddings={"train": entry} | (others or {}),
+        )
+
+    def save(self, step, spoiled=False):
+        state = load_file(self._model(seed=step) / "model.safetensors")
+        if spoiled:
+            state["model.norm.weight"].fill_(math.nan)
+        save_alone({"model": state}, self._project.root / f"run/step-{step}")
+
+
+@pytest.fixture
+def tuned(project, tiny_model):
+    return Tuned(project, tiny_model)

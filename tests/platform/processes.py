@@ -10,12 +10,15 @@ from signal import SIGKILL
 PATIENCE_SECONDS = 400
 
 
-def wait_for(condition, what):
+def wait_for(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (result := condition()):
+    while True:
+        spent = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
-    return result
+        # A costly question, asked without a pause, takes a core from the work that it waits for.
+        time.sleep(min(max(0.05, 20 * (time.thread_time() - spent)), 1))
 
 
 class Family:

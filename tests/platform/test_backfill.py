@@ -85,7 +85,7 @@ def test_costly_changes_need_a_decision(project, train, cli, tiny_model):
     assert project.settle("train") == [("train_plan", False)]
     check = project.check("train", "prompt_table", "same_model_and_recipe")
     assert not check.passed
-    assert "encode 7 prompts" in check.description
+    assert "would encode 7 prompts" in check.description
     assert Cache(project.root / "cache").version == version
 
     assert project.execute("train_rebuild").success
@@ -189,3 +189,8 @@ def test_a_backfill_in_the_background_still_heeds_sigterm_after_a_run(project, t
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("given", ["", "1...", "...2", "1...2...3"])
+def test_a_range_with_an_end_missing_is_refused(project, train, given):
+    assert "neither one key nor" in project.run("backfill", f"--partitions={given}", status=2).err

@@ -7,14 +7,10 @@ import yaml
 from PIL import Image
 
 from tensorkiln import Cache
-from tensorkiln.resources.torchrun import Torchrun
-from tensorkiln.store.claims import build_units
-from tensorkiln.store.folder import Folder
-from tensorkiln.store.plan import required_plan
-from tensorkiln.vision.block import Block
+from tensorkiln.vision.ming.block import Block
 from tests.vision.helpers import EXPECTED, MEDIA_FILES, MODEL, cut, noise
 
-PLAN, BUILD = ("pics_plan", True), ("pics_build", True)
+PLAN, PUBLISH = ("pics_plan", True), ("pics_publish", True)
 
 
 @pytest.fixture
@@ -28,14 +24,6 @@ def configure(project):
 
     write()
     return write
-
-
-@pytest.fixture
-def without_torchrun(monkeypatch):
-    def build(self, context, lease, pipeline, settings, chosen):
-        build_units(pipeline, settings, required_plan(Folder(settings.out)), chosen)
-
-    monkeypatch.setattr(Torchrun, "build", build)
 
 
 def test_the_demo_is_built_by_a_backfill_and_shown(project, cli):
@@ -55,17 +43,17 @@ def test_the_demo_is_built_by_a_backfill_and_shown(project, cli):
     assert [record.data["kind"] for record in table["preview"].records].count("image") == 5
 
 
-@pytest.mark.usefixtures("without_torchrun")
+@pytest.mark.usefixtures("built")
 def test_the_sensor_follows_the_folder(project, configure):
     media, out = project.root / "media", project.root / "cache"
-    assert project.settle("pics") == [PLAN, BUILD]
+    assert project.settle("pics") == [PLAN, PUBLISH]
     for name in Cache(out):
         assert (Cache(out).get(name) - EXPECTED[f"{name}/embeds"]).abs().max() < 1e-5
     (media / "small.txt").write_text("a caption")
     assert project.settle("pics") == []
 
     (media / "small.png").rename(media / "moved.png")
-    assert project.settle("pics") == [PLAN, BUILD]
+    assert project.settle("pics") == [PLAN, PUBLISH]
     shown = project.metadata("pics", "cache")
     assert (shown["added"], shown["removed"], shown["encoded"]) == (1, 1, 0)
 
@@ -73,14 +61,14 @@ def test_the_sensor_follows_the_folder(project, configure):
     Image.fromarray(noise(64, 64)).save(media / "cut.jpg")
     cut(media / "cut.jpg")
     (media / "empty.mp4").touch()
-    assert project.settle("pics") == [PLAN, ("pics_build", False)]
+    assert project.settle("pics") == [PLAN, ("pics_publish", False)]
     assert Cache(out).version == version
     status = project.status("pics")
     assert status["state"] == "blocked"
     assert all(name in status["reasons"][0] for name in ("cut.jpg", "empty.mp4"))
 
     configure(on_error="skip")
-    assert project.settle("pics") == [PLAN, BUILD]
+    assert project.settle("pics") == [PLAN, PUBLISH]
     skipped = project.check("pics", "cache", "no_rows_skipped")
     assert not skipped.passed
     assert len(skipped.metadata["offenders"].records) == 2
@@ -92,16 +80,16 @@ def test_the_sensor_follows_the_folder(project, configure):
     )
 
 
-@pytest.mark.usefixtures("without_torchrun")
+@pytest.mark.usefixtures("built")
 def test_a_wrong_sample_fails_the_shards_check(project, configure, monkeypatch):
     monkeypatch.setattr(Block, "_attend", lambda _, workspace, *__: workspace.attended.zero_())
-    assert project.settle("pics") == [PLAN, ("pics_build", False)]
+    assert project.settle("pics") == [PLAN, ("pics_publish", False)]
     check = project.check("pics", "shards", "agrees_with_plain_pass")
     assert not check.passed
     assert check.metadata["figure"].value > check.metadata["limit"].value
 
 
-@pytest.mark.usefixtures("without_torchrun")
+@pytest.mark.usefixtures("built")
 def test_a_folder_of_only_bad_files_names_them(project, configure):
     (project.root / "bad").mkdir()
     (project.root / "bad/empty.png").touch()

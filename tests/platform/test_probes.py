@@ -2,13 +2,17 @@ import base64
 import signal
 import subprocess
 import sys
+from itertools import product
 
 import dagster as dg
+import pandas as pd
 import pytest
 import torch
 
-from tensorkiln import ProbeDataset
+from tensorkiln import ProbeDataset, Recorder
 from tensorkiln.probes import demo
+from tensorkiln.probes.read.manifest import ROLES
+from tensorkiln.probes.report.plot import MEASURES, plot
 
 FAMILIES = ["self_forcing", "hy_worldplay"]
 ENTRY = {"self_root": "self", "hy_root": "hy", "output_root": "out"}
@@ -40,11 +44,11 @@ def shown(project):
     return {str(one): getattr(statuses[one], "value", None) for one in keys}
 
 
-def test_a_backfill_is_one_run_a_family_and_shows_the_report(project, record):
+def test_a_backfill_shows_its_items_and_the_report(project, record):
     record(0, 1, 2)
     demo.write_self_forcing(project.root / "self", 3, 2)
     assert project.status("probes")["state"] == "missing"
-    assert backfill(project) == ["plan", "items", "items", "publish"]
+    assert backfill(project) == ["plan", "publish"]
     assert shown(project) == {f"{f}|{n}": "MATERIALIZED" for f in FAMILIES for n in range(3)}
     assert ProbeDataset(project.root / "out").prompt_ids == [0, 1, 2]
     item = project.metadata("probes", "items", partition="self_forcing|1")
@@ -52,6 +56,9 @@ def test_a_backfill_is_one_run_a_family_and_shows_the_report(project, record):
     png = (project.root / "out/report/features.png").read_bytes()
     assert base64.b64encode(png).decode() in project.metadata("probes", "report")["plots"]
     assert project.check("probes", "manifest", "prompts_agree").passed
+    rows = project.metadata("probes", "report")["summary"].records
+    figures = [one for row in rows for one in row.data.values() if isinstance(one, float)]
+    assert figures == [float(f"{one:.3g}") for one in figures] != []
 
     status = project.status("probes")
     assert status["state"] == "fresh"
@@ -64,16 +71,16 @@ def test_a_backfill_is_one_run_a_family_and_shows_the_report(project, record):
     assert b"probes_items" not in subprocess.run(command, check=True, capture_output=True).stderr
 
 
-def test_a_bad_snapshot_fails_its_partition_and_check_until_it_is_removed(project, record):
+def test_a_bad_snapshot_fails_one_run_and_its_check_until_it_is_removed(project, record):
     bad = record(0, 1, 2)[1]
     saved = torch.load(bad)
     saved["records"]["block_14_hidden"]["1:2"][0, 0] = torch.nan
     torch.save(saved, bad)
-    assert [success for _, success in project.settle("probes")] == [True, False, True, False]
+    assert [success for _, success in project.settle("probes")] == [True, False]
     assert [key for key, one in shown(project).items() if one != "MATERIALIZED"] == [
         "self_forcing|1"
     ]
-    check = project.check("probes", "items", "values_finite")  # a good family ran after it
+    check = project.check("probes", "items", "values_finite")
     assert not check.passed
     assert "layer 14, chunk 1, step 2" in check.description
     assert not project.check("probes", "manifest", "every_item_good").passed
@@ -101,27 +108,37 @@ def test_the_manifest_is_stopped_by_another_width_and_shows_its_warnings(project
     assert (warning.passed, warning.severity) == (False, dg.AssetCheckSeverity.WARN)
 
 
-def test_the_sensor_waits_for_whole_prompts_and_keeps_to_its_plan(project, record):
+def test_the_sensor_waits_for_whole_prompts(project, record):
     (project.root / "hy").mkdir()
     demo.write_self_forcing(project.root / "self", 0, 2)
     assert "No prompt has a snapshot in every family" in project.tick("probes").skip_message
     record(0)
-    [planning] = project.tick("probes").run_requests
-    assert project.launch(planning).success
-
-    [half_written] = record(1)
-    half_written.write_bytes(b"PK")
-    for _ in range(3):
-        [request] = project.tick("probes").run_requests
-        assert project.launch(request).success
+    project.settle("probes")
     assert ProbeDataset(project.root / "out").prompt_ids == [0]
 
     record(1)
     first = (project.root / "out/self_forcing/prompt_0000.pt").stat()
-    assert len(project.settle("probes")) == 4
+    assert len(project.settle("probes")) == 2
     assert ProbeDataset(project.root / "out").prompt_ids == [0, 1]
     assert (project.root / "out/self_forcing/prompt_0000.pt").stat().st_ino == first.st_ino
     demo.write_self_forcing(project.root / "self", 2, 2)
+    assert project.settle("probes") == []
+
+
+def test_the_sensor_follows_recorded_folders(project):
+    same, folders = torch.nn.Identity(), ["runs/My-model.v2", "other"]
+    recorders = [Recorder(project.root / one, {one: same}) for one in folders]
+    project.configure(probes={"probes": {"recorded": folders, "output_root": "out"}})
+    for prompt_id in range(2):
+        for recorder in recorders:
+            with recorder.prompt(prompt_id):
+                same(torch.ones(1 + prompt_id, 3))
+        assert [success for _, success in project.settle("probes")] == [True, True]
+    dataset = ProbeDataset(project.root / "out", families="My-model.v2")
+    assert [item["features"][folders[0]].shape[2] for item in dataset] == [1, 2]
+    assert project.metadata("probes", "items", partition="My-model.v2|1")["roles"] == folders[0]
+    assert project.check("probes", "manifest", "recordings_agree").passed
+    assert project.status("probes")["state"] == "fresh"
     assert project.settle("probes") == []
 
 
@@ -159,3 +176,34 @@ def test_a_touched_snapshot_builds_nothing_and_leaves_the_manifest_synced(projec
     snapshot.touch()
     assert backfill(project) == ["plan", "publish"]
     assert backfill(project) == ["plan"]
+
+
+def test_warnings_reach_the_terminal_on_every_backfill(project, record):
+    project.configure(probes={"probes": ENTRY | {"steps": 3}})
+    record(0)
+    demo.write_self_forcing(project.root / "self", 1, 2)
+    warning = "warning: hy_worldplay has 4 timesteps but 3 steps."
+    for _ in range(2):
+        said = project.run("backfill").err
+        assert warning in said
+        assert "waiting (no snapshot yet from hy_worldplay): prompt 1" in said
+    assert warning in project.status("probes")["reasons"]
+
+
+@pytest.mark.parametrize(
+    ("families", "roles"),
+    [
+        (1, ROLES),
+        (3, [f"layer {n}" for n in range(30)]),
+        (2, [f"transformer_blocks.{n}.ff" for n in range(9)]),
+    ],
+)
+def test_the_plots_legends_are_whole_and_cover_nothing(families, roles):
+    places = product(range(families), [0], roles, range(2), range(2))
+    columns = ["family", "prompt_id", "role", "chunk", "step"]
+    figure = plot(pd.DataFrame(places, columns=columns).assign(**dict.fromkeys(MEASURES, 1.0)))
+    figure.draw_without_rendering()
+    boxes = [axes.get_legend().get_window_extent() for axes in figure.axes[:families]]
+    for box in boxes:
+        assert all(figure.bbox.contains(*corner) for corner in box.corners())
+        assert box.count_overlaps([*boxes, *(axes.bbox for axes in figure.axes)]) == 1  # itself

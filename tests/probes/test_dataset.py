@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from tensorkiln import KilnError, ProbeDataset
 from tensorkiln.probes import demo
-from tensorkiln.probes.unpickle import load_plain
+from tensorkiln.probes.read.unpickle import load_plain
 from tests.probes.conftest import (
     FIXTURE,
     NAMES,
@@ -107,14 +107,14 @@ def test_without_checksums_an_item_of_another_size_is_still_refused(snapshots):
 
 def test_an_item_replaced_between_its_checksum_and_its_loading_is_not_returned(probe, monkeypatch):
     def publish_then_load(path, **options):
-        monkeypatch.setattr("tensorkiln.probes.dataset.load_plain", load_plain)
+        monkeypatch.setattr("tensorkiln.probes.read.dataset.load_plain", load_plain)
         set_a_value(2)
         probe()
         return load_plain(path, **options)
 
     set_a_value(1)
     probe()
-    monkeypatch.setattr("tensorkiln.probes.dataset.load_plain", publish_then_load)
+    monkeypatch.setattr("tensorkiln.probes.read.dataset.load_plain", publish_then_load)
     assert the_value(ProbeDataset(OUT)[3]) == 1
 
 

@@ -15,10 +15,12 @@ import torch
 
 from tensorkiln import KilnError, ProbeDataset
 from tensorkiln.cli.main import run
-from tensorkiln.probes import build
-from tensorkiln.probes.plan import writing
 from tensorkiln.probes.settings import ProbeSettings
+from tensorkiln.probes.snapshots import layouts
+from tensorkiln.probes.write import build, normalise
+from tensorkiln.probes.write.plan import writing
 from tests.probes.conftest import (
+    CAUSAL,
     FLAGS,
     NAMES,
     OUT,
@@ -161,6 +163,22 @@ def test_a_snapshot_changed_while_it_is_read_is_not_stored(probe, monkeypatch):
     assert the_value(load(OUT / "causal_forcing/prompt_0001.pt")) == 1
 
 
+def test_a_large_snapshot_overwritten_after_it_is_opened_kills_nothing(probe):
+    def prepare():
+        sys.stderr = Path("stderr").open("w", buffering=1)  # noqa: SIM115
+        normalise._MAP_ABOVE_BYTES, real = 0, layouts._described
+
+        def overwrite_first(*given, **options):
+            CAUSAL.write_bytes(b"")
+            return real(*given, **options)
+
+        layouts._described = overwrite_first
+
+    shutil.rmtree("causal/runs/prompt_0000")
+    assert run_forked(prepare, self_root=None, hy_root=None, max_prompts="all") == 1
+    assert f"{CAUSAL} changed while it was being read" in Path("stderr").read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "key"),
     [
@@ -171,7 +189,7 @@ def test_a_snapshot_changed_while_it_is_read_is_not_stored(probe, monkeypatch):
 )
 def test_a_format_from_the_future_is_refused_untouched(probe, name, key):
     probe()
-    (OUT / name).write_text(json.dumps(json.loads((OUT / name).read_text()) | {key: 2}))
+    (OUT / name).write_text(json.dumps({key: 3, "checksum": "of a new kind"}))
     before = files()
     assert "Upgrade tensorkiln" in probe(chunks=3, status=2).err
     assert files() == before

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkiln.probes.grid import regular_grid
+from tensorkiln.probes.snapshots.grid import regular_grid
 
 
 def test_a_half_rounds_to_the_even_position():

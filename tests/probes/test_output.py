@@ -52,8 +52,8 @@ def test_any_subset_of_the_roots_works(probe, kept):
 
 
 @pytest.mark.parametrize("flag", [["--gpu"], ["--gpu", "3"], ["--gpu=0,1"]])
-def test_gpu_has_no_effect(probe, flag):
-    probe(*flag)
+def test_gpu_is_named_as_unused(probe, flag):
+    assert "--gpu is not used" in probe(*flag).err
     assert_expected_dataset()
 
 
@@ -106,7 +106,10 @@ def test_a_fourth_family_is_data(probe):
         {"../up": FOURTH},
         {"report": FOURTH},
         {"self_forcing": FOURTH},
-        {"fourth": FOURTH | {"layers": [1, 2, 3]}},
+        {"fourth": FOURTH | {"layers": []}},
+        {"fourth": FOURTH | {"layers": [1, 2, 2]}},
+        {"fourth": FOURTH | {"layers": {"": 1}}},
+        {"fourth": FOURTH | {"layout": "recorded"}},
         {"fourth": FOURTH | {"timesteps": None}},
     ],
 )

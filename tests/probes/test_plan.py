@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorkiln.core.errors import KilnError
-from tensorkiln.probes.plan import plan, writing
-from tensorkiln.probes.publish import publish
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.update import build_needed
+from tensorkiln.probes.write.plan import plan, writing
+from tensorkiln.probes.write.publish import publish
 from tests.probes.conftest import (
     CAUSAL,
     FLAGS,
@@ -117,7 +117,7 @@ def test_lost_bookkeeping_is_restored_with_nothing_built(probe, lose):
 
 def test_an_item_damaged_while_it_awaits_the_publish_is_rebuilt(probe):
     with writing(ProbeSettings(**FLAGS)) as planned:
-        build_needed(planned, planned.items)
+        list(build_needed(planned, planned.items))
     flip_a_bit(OUT / ".kiln/staged" / ITEM.relative_to(OUT))
     assert probe().json["built"] == ["causal_forcing/prompt_0001"]
     assert_expected_dataset()
@@ -126,11 +126,11 @@ def test_an_item_damaged_while_it_awaits_the_publish_is_rebuilt(probe):
 def test_publish_waits_for_every_item_built_in_separate_runs(probe):
     settings = ProbeSettings(**FLAGS)
     with writing(settings) as planned:
-        build_needed(planned, planned.items[:5])
+        list(build_needed(planned, planned.items[:5]))
     with writing(settings) as planned:
         with pytest.raises(KilnError, match="hy_worldplay/prompt_0001: not built yet"):
             publish(planned)
-        assert len(build_needed(planned, planned.items)) == 1
+        assert len(list(build_needed(planned, planned.items))) == 1
     with writing(settings) as planned:
         assert publish(planned)
     assert_expected_dataset()

@@ -8,7 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tensorkiln.probes import demo, measure
+from tensorkiln.probes import demo
+from tensorkiln.probes.report import measure
 from tests.probes.conftest import OUT, arguments, expected, files, set_a_value
 
 REPORT = OUT / "report"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tensorkiln.probes import build, layouts
+from tensorkiln.probes.write import build
 from tests.probes.conftest import (
     CAUSAL,
     HY,
@@ -119,7 +119,7 @@ def test_the_same_values_give_the_same_dataset(probe, change):
 
 
 def test_large_snapshots_are_mapped_and_give_the_same_dataset(probe, monkeypatch):
-    monkeypatch.setattr(layouts, "_MAP_ABOVE_BYTES", 0)
+    monkeypatch.setattr("tensorkiln.probes.write.normalise._MAP_ABOVE_BYTES", 0)
     SAME["old format"]()
     probe()
     assert_expected_dataset()
@@ -198,7 +198,8 @@ def test_every_bad_item_is_reported_and_the_good_ones_are_kept(probe):
     misname(), set_a_value(1e9), set_hy_nan()
     error = probe(status=2).err
     assert all(str(path) in error for path in originals)
-    refused = [item for item in probe("--dry-run").json["items"] if item["state"] == "refused"]
+    items = probe("--dry-run", status=2).json["items"]
+    refused = [item for item in items if item["state"] == "refused"]
     assert f"a NaN at {HY_AT}" in refused[2]["reason"]
     for path, data in originals.items():
         path.write_bytes(data)

@@ -49,6 +49,8 @@ def test_paths_are_relative_to_the_file_and_keys_mirror_the_flags(tmp_path):
         (ENTRY.replace("train", "my-cache"), "a name is a letter"),
         (ENTRY.replace("[prompts/]", "*.csv"), "line 4: not valid YAML"),
         (ENTRY + ENTRY.replace("embeddings:\n  train", "  two"), "train writes there too"),
+        (ENTRY + ENTRY.replace("embeddings:\n  train", "  train_"), "the steps of train clash"),
+        (ENTRY.replace("out: cache", r'out: "a\0"'), "line 5, embeddings.train.out: "),
         ("recipes:\n  wan: {layer: 1}", "wan is a built-in recipe"),
         ("recipes:\n  ours: {layr: 1}", "line 2, recipes.ours.layr: unknown key. Did you mean"),
         ("- a list", "needs keys and values"),

@@ -1,15 +1,23 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
-from tensorkiln.prompts.settings import PromptSettings
-from tensorkiln.prompts.table import read_prompts
+from tensorkiln.sources.prompts.settings import PromptSettings
+from tensorkiln.sources.prompts.sources import PromptSources
+from tensorkiln.store.format.folder import Folder
+from tensorkiln.store.write.listing import Listing, ListingUpdate
+from tests.store.bucket import in_a_bucket
 
 
 @pytest.fixture(autouse=True)
-def _in_tmp_path(tmp_path, monkeypatch):
+def _in_tmp_path(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    with in_a_bucket() if "cli" not in request.fixturenames else nullcontext():
+        yield
 
 
 def write(name, content):
@@ -22,9 +30,34 @@ def write(name, content):
     return name
 
 
-def read(*prompts, parsed=None, keep=True, **options):
-    return read_prompts(PromptSettings(prompts=prompts, **options), parsed, keep=keep)
+def read(*prompts, earlier=None, **options):
+    """The rows by id, without the empty prompt. `earlier` is a result to go on from."""
+    sources, rows = PromptSources(PromptSettings(prompts=prompts, **options)), {}
+    listing = Listing(sources.rules)
+    if earlier and earlier.listing.rules == sources.rules:
+        listing, rows = earlier.listing, dict(earlier.rows)
+    with patch.object(sources, "read", wraps=sources.read) as reading:
+        update = ListingUpdate(Folder(Path(".listing")), sources, listing)
+    update.touch(earlier.retry if earlier else ())
+    looked_at = []
+
+    def listed(row):
+        rows[row.id] = row
+        looked_at.append(row.id)
+
+    listing = update.finish(listed, lambda id, _: rows.pop(id, None), forget=True)
+    report = sources.conclude(listing.rows)
+    rows.pop("", None)
+    assert listing.rows == len(rows) + (not sources.conversations)
+    return SimpleNamespace(
+        rows=dict(sorted(rows.items())),
+        listing=listing,
+        parsed_files=sum(bool(call.args[0]) for call in reading.call_args_list),
+        looked_at=looked_at,
+        **vars(report),
+        **report.counts,
+    )
 
 
 def pairs(table):
-    return list(zip(table.rows["id"].to_pylist(), table.rows["text"].to_pylist(), strict=True))
+    return [(id, row.source) for id, row in table.rows.items()]

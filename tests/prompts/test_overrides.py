@@ -1,11 +1,8 @@
-from unittest import mock
-
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.prompts import overrides, selection
 from tests.prompts.conftest import pairs, read, write
 
 
@@ -14,7 +11,7 @@ def test_an_override_takes_the_place_of_its_row():
     write("new.jsonl", {"b": "a brown hen"})
     table = read("main.csv", overrides=["new.jsonl"], id_column="key", prompt_column="alt")
     assert pairs(table) == [("a", "owl"), ("b", "a brown hen"), ("c", "fox")]
-    assert table.rows["file"].to_pylist() == ["main.csv", "new.jsonl", "main.csv"]
+    assert [row.origin for row in table.rows.values()] == ["main.csv", "new.jsonl", "main.csv"]
     assert table.overridden == 1
 
 
@@ -32,16 +29,10 @@ CAPTIONS = st.lists(st.text("xy", max_size=2), min_size=1, max_size=3)
 @given(
     main=st.lists(CAPTIONS, min_size=6, max_size=6),
     new=st.dictionaries(st.integers(0, 5), CAPTIONS, min_size=1),
-    block_rows=st.integers(1, 20),
-    rows_per_slice=st.sampled_from([0, 200]),
 )
-def test_overriding_equals_updating_a_dictionary(main, new, block_rows, rows_per_slice):
+def test_overriding_equals_updating_a_dictionary(main, new):
     rows = dict(enumerate(main))
-    with (
-        mock.patch.object(overrides, "_BLOCK_ROWS", block_rows),
-        mock.patch.object(selection, "_ROWS_PER_SLICE", rows_per_slice),
-    ):
-        table = read(write("a.jsonl", rows), overrides=[write("b.jsonl", new)], variants=True)
+    table = read(write("a.jsonl", rows), overrides=[write("b.jsonl", new)], variants=True)
     merged = (rows | new).items()
     assert pairs(table) == [(f"{n}#{k}", t) for n, texts in merged for k, t in enumerate(texts)]
 

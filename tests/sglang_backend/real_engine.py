@@ -10,7 +10,8 @@ import pytest
 from tensorkiln import Cache
 from tensorkiln.text.sglang import encoder
 from tests.platform.processes import started, wait_for
-from tests.tiny import PROMPTS, assert_holds, make_model, write_prompts
+from tests.text.pipelines import encode_prompt, make_pipeline
+from tests.tiny import PROMPTS, assert_holds, error, make_model, write_prompts
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHON = Path(__file__).parents[2] / ".venv-sglang/bin/python"
@@ -50,6 +51,17 @@ def test_smollm2_equals_transformers(embed, tmp_path):
     print(result)
     assert result["encoder"]["backend"] == "sglang"
     assert_holds(Cache(tmp_path / "cache"), SMOL, prompts, limit=1e-4)
+
+
+def test_qwen_image_needs_no_processor_and_equals_diffusers(embed, tmp_path):
+    pipeline = make_pipeline("QwenImagePipeline", folder := tmp_path / "pipeline")
+    assert not list(folder.rglob("*processor*"))
+    result = embed(PROMPTS, *FLAGS, *EXACT, "--recipe", "qwen-image", model=folder).json
+    print(result)
+    assert result["encoder"]["backend"] == "sglang"
+    cache = Cache(tmp_path / "cache")
+    for id, text in PROMPTS.items():
+        assert error(cache.get(id), encode_prompt(pipeline, "qwen-image", text)) < 1e-4, id
 
 
 def test_two_ranks_split_a_model_on_loopback_and_leave_no_process(llama, tmp_path):

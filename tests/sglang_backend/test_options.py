@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorkiln.core.errors import InputError
-from tensorkiln.text.recipe import Recipe
+from tensorkiln.text.recipes.recipe import Recipe
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.sglang.options import Placement, place, requests, require_servable
 

@@ -6,7 +6,7 @@ import pytest
 
 from tensorkiln import Cache
 from tensorkiln.core.errors import InputError
-from tensorkiln.resources.encoder import Encoder, PromptEncoder
+from tensorkiln.resources.encoder import EncoderResource, PromptEncoder
 from tensorkiln.resources.torchrun import Torchrun
 from tensorkiln.text.settings import EmbedSettings
 from tests.platform.conftest import project, train  # noqa: F401
@@ -44,7 +44,7 @@ def test_a_backfill_runs_one_engine_for_each_tp_size_gpus(
 
 def test_a_run_may_choose_another_back_end():
     entry = EmbedSettings(model="m", prompts=["p"], out="o", recipe={"max_length": 9})
-    assert Encoder.of(entry).applied_to(entry).model_dump() == entry.model_dump()
+    assert EncoderResource.of(entry).applied_to(entry).model_dump() == entry.model_dump()
     chosen = PromptEncoder(backend="sglang", tp_size=2).applied_to(entry)
     assert (chosen.backend, chosen.tp_size) == ("sglang", 2)
     with pytest.raises(InputError, match="backend: Input should be 'transformers' or 'sglang'"):

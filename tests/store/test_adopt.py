@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tensorkiln import Cache
-from tensorkiln.store.build import Builder
+from tensorkiln.store.write.build import Builder
 from tensorkiln.text import encoder
 from tests.store.toy import contents, flip_bit, place_of
 from tests.tiny import PROMPTS, assert_holds, reference, write_prompts
@@ -43,7 +43,7 @@ def adopt(cli, tiny_model, tmp_path, out):
 
 
 def old_files(out):
-    return {name: contents(out)[out / name] for name in SHARDS}
+    return {name: contents(out)[name] for name in SHARDS}
 
 
 def test_embed_points_to_adopt_and_changes_nothing(embed, out):
@@ -155,7 +155,7 @@ def test_a_shard_that_changes_while_it_is_read_is_not_adopted(adopt, out, monkey
         (out / "shard-0-0.safetensors").touch()
         return True
 
-    monkeypatch.setattr("tensorkiln.store.adopt.is_finite", touch_and_pass)
+    monkeypatch.setattr("tensorkiln.store.upkeep.adopt.is_finite", touch_and_pass)
     assert "changed while it was being read" in adopt(PROMPTS, status=1).err
 
 
@@ -165,3 +165,16 @@ def test_a_shard_that_was_rewritten_after_its_check_is_checked_again(adopt, out)
     negated = {id: -tensor for id, tensor in load_file(path).items()}
     save_file(negated, path)
     assert adopt(PROMPTS).json["failed"].keys() == negated.keys()
+
+
+def test_a_copy_never_replaces_another_adopted_shard_of_its_name(adopt, out, cli, tmp_path):
+    other, name = shutil.copytree(out, tmp_path / "other"), next(iter(SHARDS))
+    adopt(PROMPTS)
+    for _ in range(2):
+        cli("cache", "copy", out, tmp_path / "copy")
+    shutil.rmtree(out), other.rename(out)
+    save_file({id: one / 1.04 for id, one in load_file(out / name).items()}, tmp_path / name)
+    (tmp_path / name).replace(out / name)
+    adopt(PROMPTS)
+    assert f"has another {name}" in cli("cache", "copy", out, tmp_path / "copy", status=2).err
+    cli("cache", "verify", tmp_path / "copy")

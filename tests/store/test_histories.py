@@ -3,25 +3,28 @@
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tensorkiln import Cache
-from tensorkiln.store.guards import RebuildError
-from tensorkiln.store.shards import read_shard
-from tensorkiln.store.tags import add_tag
-from tensorkiln.store.verify import verify
-from tests.store.toy import Toy, assert_cache_holds, flip_bit, place_of
+from tensorkiln.store.format.shards import read_shard
+from tensorkiln.store.format.tags import add_tag
+from tensorkiln.store.upkeep.verify import verify
+from tensorkiln.store.write.guards import RebuildError
+from tests.store.bucket import in_a_bucket
+from tests.store.toy import Toy, assert_cache_holds, flip_bit, place_of, resize
 
 IDS = st.sampled_from(["a", "b", "c d", "é", "e#0", "f", "g"])
 TEXTS = st.sampled_from(["", "x", "fox", "hen", "red fox", "猫", "an owl", "a newt"])
 ROWS = st.dictionaries(IDS, TEXTS, min_size=1)
-LOSABLE = ["head.json", "catalogue", "plan.arrow", "inventory.arrow", "index.json", "work", "index"]
+LOSABLE = [".kiln/head", ".kiln/plan", ".kiln/inventory", ".kiln/index", ".kiln/work", "index"]
+LOSABLE += [".kiln/scratch", ".kiln/versions", ".kiln/segments", ".kiln/tags.json"]
 
 
 class StoppedError(Exception):
@@ -29,20 +32,27 @@ class StoppedError(Exception):
 
 
 class History(RuleBasedStateMachine):
+    storage = nullcontext
+
     def __init__(self):
         super().__init__()
+        self.stack = ExitStack()
+        self.stack.enter_context(type(self).storage())
         self.toy = Toy(Path(tempfile.mkdtemp()) / "cache")
         self.rows, self.model, self.past, self.tags, self.reader = {}, "one", [], {}, None
         self.stopped_model = None
 
     def teardown(self):
+        self.stack.close()
         shutil.rmtree(self.toy.root.parent)
 
     def stored_texts(self):
         """From the shards' own headers."""
-        shards = filter(None, map(read_shard, self.toy.root.glob("*.safetensors")))
-        own = (shard for shard in shards if shard.about["identity"] == {"model": self.model})
-        return {row.source for shard in own for row, _ in shard.rows}
+        shards = filter(
+            None, (read_shard(self.toy.folder, name) for name in self.toy.folder.shards())
+        )
+        own = (shard for shard in shards if shard.spec.identity == {"model": self.model})
+        return {row.source for shard in own for row in shard.rows}
 
     def run(self, given, *, prune=True, **options):
         wanted = given if prune else self.rows | given
@@ -104,11 +114,11 @@ class History(RuleBasedStateMachine):
         self.reader = None
         id = data.draw(st.sampled_from([id for id, text in self.rows.items() if text]))
         path, offset = place_of(self.toy.root, id)
-        held = {row.source for row, _ in read_shard(path).rows}
+        held = {row.source for row in read_shard(self.toy.folder, path.name).rows}
         if how == "delete":
             path.unlink()
         elif how == "cut":
-            os.truncate(path, offset + 1)
+            resize(path, offset + 1)
         else:
             flip_bit(path, offset if how == "bit" else 20)
         found = verify(self.toy.folder, mark=True)
@@ -130,20 +140,15 @@ class History(RuleBasedStateMachine):
     @precondition(lambda self: not self.stopped_model)
     @rule(names=st.sets(st.sampled_from(LOSABLE), min_size=1), flip=st.booleans())
     def lose_files(self, names, flip):
-        folder, self.reader = self.toy.folder, None
-        special = {
-            "catalogue": folder.catalogue(Cache(self.toy.root).version),
-            "index": folder.index,
-        }
-        for path in (special.get(name, folder.kiln / name) for name in sorted(names)):
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif flip and path.exists() and path != folder.index:
-                flip_bit(path, path.stat().st_size // 2)
+        self.reader = None
+        for file in (file for name in sorted(names) for file in self.toy.files(name)):
+            if flip and file.read_bytes():
+                flip_bit(file, len(file.read_bytes()) // 2)
             else:
-                path.unlink(missing_ok=True)
+                file.unlink()
         self.run(self.rows)
         assert not self.toy.encoded
+        self.toy.repair()  # of the tagged versions
 
     @rule(grace_hours=st.sampled_from([0, 1]))
     def gc(self, grace_hours):
@@ -170,9 +175,20 @@ class History(RuleBasedStateMachine):
             assert_cache_holds(*self.reader)
 
 
-TestHistory = History.TestCase
-TestHistory.settings = settings(
+class BucketHistory(History):
+    storage = in_a_bucket
+
+    def teardown(self):
+        assert not self.toy.root.exists()
+        super().teardown()
+
+    @rule()
+    def open_a_reader(self):
+        """Only gc's grace period protects a reader there, and these histories do without one."""
+
+
+TestHistory, TestBucketHistory = History.TestCase, BucketHistory.TestCase
+TestHistory.settings = TestBucketHistory.settings = settings(
     max_examples=int(os.environ.get("HISTORIES", 25)),
     stateful_step_count=20,
-    phases=[Phase.generate],
 )

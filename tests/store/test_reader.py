@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
 from tensorkiln import Cache, KilnError
-from tensorkiln.store import reader
+from tensorkiln.store.read import cache as reader
 from tests.tiny import PROMPTS
 
 
@@ -55,6 +55,8 @@ def test_loader_workers_keep_the_version(cache, embed, start):
 
 def test_open_files_are_bounded(cache, monkeypatch):
     monkeypatch.setattr(reader, "MAX_OPEN_FILES", 2)
+    cache = Cache(cache._root)
+    assert "fox" in cache  # so its one segment is open
     before = len(os.listdir("/proc/self/fd"))
     for id in cache:
         cache.get(id)

@@ -15,8 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorkiln import Cache, LengthSampler
-from tensorkiln.store import reader
-from tensorkiln.store.tags import add_tag
+from tensorkiln.store.format.tags import add_tag
 from tests.store.toy import Toy
 
 ROWS = {"": "-"} | {f"p{number}": f"{number}".rjust(3 + number % 37) for number in range(240)}
@@ -38,7 +37,7 @@ def cache(root, request):
 
 
 def test_lengths_and_sampling_read_no_tensor(cache, monkeypatch):
-    monkeypatch.setattr(reader, "read_bytes", None)
+    monkeypatch.setattr(Cache, "_read", None)
     assert cache.lengths.tolist() == [len(ROWS[id]) for id in cache]
     assert not cache.lengths.flags.writeable
     assert len(list(LengthSampler(cache, 7))) == 35
@@ -155,5 +154,5 @@ def test_the_example_trains_on_two_ranks_from_pinned_versions(tmp_path):
     assert len(losses) == 3
     assert losses[-1] < losses[0]
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "tensorkiln.store.views" in imported
+    assert "tensorkiln.store.read.bare" in imported
     assert not imported & {"dagster", "transformers", "pydantic", "cyclopts"}

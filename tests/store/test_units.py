@@ -1,35 +1,36 @@
+import itertools
+from collections import Counter
 from unittest.mock import patch
 
-import numpy as np
-import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkiln.store import units
-from tensorkiln.store.rows import Layout
+from tensorkiln.store.format.rows import Row
+from tensorkiln.store.write import units
 
-LAYOUT = Layout("float32", 1)
+ROW = Row("id", "key", "text")
 
 
-def table(lengths):
-    names = [str(number) for number in range(len(lengths))]
-    return pa.table({"id": names, "source": names, "length": lengths})
+def cut(sizes, shard_size, first=0):
+    cutter = units.UnitCutter(itertools.count(first), shard_size, len(sizes))
+    return [cutter.unit_for(ROW, size) for size in sizes]
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=60), st.integers(1, 9))
-def test_units_are_as_full_as_their_bounds_allow(lengths, shard_size):
-    with patch.object(units, "MAX_SHARD_BYTES", 30 * LAYOUT.token_bytes):
-        numbers = units.cut(table(lengths), LAYOUT, shard_size, 5)
+def test_units_are_as_full_as_their_bounds_allow(sizes, shard_size):
+    with patch.object(units, "MAX_SHARD_BYTES", 30):
+        numbers = cut(sizes, shard_size, 5)
     assert numbers[0] == 5
-    assert set(np.diff(numbers)) <= {0, 1}
-    for own in units.members(numbers).values():
-        tokens = sum(lengths[row] for row in own)
+    assert {later - one for one, later in itertools.pairwise(numbers)} <= {0, 1}
+    for _, members in itertools.groupby(range(len(sizes)), numbers.__getitem__):
+        own = list(members)
+        total = sum(sizes[row] for row in own)
         assert len(own) <= shard_size
-        assert tokens <= 30 or len(own) == 1
-        if own[-1] + 1 < len(lengths):
-            assert len(own) == shard_size or tokens + lengths[own[-1] + 1] > 30
+        assert total <= 30 or len(own) == 1
+        if own[-1] + 1 < len(sizes):
+            assert len(own) == shard_size or total + sizes[own[-1] + 1] > 30
 
 
 def test_the_default_size_grows_only_for_a_very_large_plan():
-    assert np.bincount(units.cut(table([1] * 1200), LAYOUT, None, 0)).tolist() == [500, 500, 200]
-    assert units.cut(table([1] * 1_200_000), LAYOUT, None, 0).max() == 1999
+    assert list(Counter(cut([1] * 1200, None)).values()) == [500, 500, 200]
+    assert cut([1] * 1_200_000, None)[-1] == 1999

@@ -11,6 +11,7 @@ import time
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from tensorkiln import Cache, KilnError
 from tensorkiln.text import encoder
@@ -113,8 +114,11 @@ def test_a_dry_run_forecasts_the_counts_and_touches_nothing(embed, tmp_path, mon
             patch.setattr(encoder.TextEncoder, "__init__", None)
             dry = embed(prompts, "--dry-run", *flags)
         assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*")} == before
+        earlier = set(tmp_path.glob("cache/*.safetensors"))
         assert counts(dry, *names) == counts(embed(None, *flags), *names)
-        assert dry.json["bytes"] == dry.json["total_bytes"] or before
+        written = set(tmp_path.glob("cache/*.safetensors")) - earlier
+        tensors = [tensor for path in written for tensor in load_file(path).values()]
+        assert dry.json["bytes"] == sum(tensor.nbytes for tensor in tensors) > 0
 
 
 def test_a_failed_run_keeps_its_shards_and_the_old_version(
@@ -158,7 +162,7 @@ def test_a_tensor_that_is_not_as_planned_is_not_stored(toy, spoil, check):
     toy.encode = lambda texts, _: [spoil(tensor_of("one", text)) for text in texts]
     with pytest.raises(KilnError, match=f"{check}: FAILED.*'a'"):
         toy.update({"a": "ant"})
-    assert not list(toy.root.glob("shard-*"))
+    assert not toy.folder.shards()
 
 
 def test_rows_are_sampled_throughout_a_run_as_time_allows(toy, monkeypatch):

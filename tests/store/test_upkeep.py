@@ -11,7 +11,7 @@ EDITED = {id: text.upper() for id, text in ROWS.items()}
 
 
 def shard_bytes(toy):
-    return sum(toy.folder.shard_sizes().values())
+    return sum(one.size for one in toy.folder.shards().values())
 
 
 def stop_after_one_unit(toy, rows, **options):
@@ -44,7 +44,7 @@ def test_a_tag_keeps_its_version_until_it_is_deleted(toy, cli):
     first = toy.update(ROWS)["version"]
     toy.update(EDITED, model="two", rebuild=True)
     cli("cache", "tag", toy.root, "june", "--of", first, "--dry-run")
-    assert not toy.folder.tags.exists()
+    assert not toy.file(".kiln/tags.json").exists()
     cli("cache", "tag", toy.root, "june", "--of", first)
     assert "already names" in cli("cache", "tag", toy.root, "june", status=2).err
     assert toy.gc().deleted_shards == []
@@ -61,7 +61,7 @@ def test_a_tag_keeps_its_version_until_it_is_deleted(toy, cli):
 def test_bad_tags_are_refused(toy, cli, arguments):
     toy.update(ROWS)
     cli("cache", "tag", toy.root, *arguments, status=2)
-    assert not toy.folder.tags.exists()
+    assert not toy.file(".kiln/tags.json").exists()
 
 
 def test_repair_mends_tagged_versions_with_their_own_model(toy, cli):
@@ -88,8 +88,9 @@ def test_gc_deletes_nothing_from_a_damaged_cache(toy, cli, damaged):
     if damaged == "live shard":
         place_of(toy.root, "id0")[0].unlink()
     else:
-        path = toy.folder.tags if damaged == "tags" else toy.folder.catalogue(first)
-        flip_bit(path, path.stat().st_size - 20)
+        tags = toy.file(".kiln/tags.json"), toy.file(".kiln/copies/tags.json.zst")
+        for file in tags if damaged == "tags" else toy.manifest(first):
+            flip_bit(file, -20)
     before = contents(toy.root)
     cli("cache", "gc", toy.root, "--grace-hours", 0, status=1)
     assert contents(toy.root) == before
@@ -98,10 +99,10 @@ def test_gc_deletes_nothing_from_a_damaged_cache(toy, cli, damaged):
 def test_gc_waits_out_the_grace_period_and_touches_only_our_files(toy, cli):
     first = toy.update(ROWS)["version"]
     toy.update(EDITED)
-    theirs = [toy.root / name for name in ("notes.txt", "shard-0-0.safetensors", ".kiln/mine")]
-    theirs.append(toy.root / f"shard-000099-{'0' * 16}.safetensors")
+    theirs = [toy.file(name) for name in ("notes.txt", "shard-0-0.safetensors", ".kiln/mine")]
+    theirs.append(toy.file("shard-000099.safetensors"))
     for path in theirs:
-        path.write_text("mine")
+        path.write_bytes(b"mine")
     assert f"{first}: replaced within the last 24 hours" in cli("cache", "gc", toy.root).out
     before = contents(toy.root)
     dry = cli("cache", "gc", toy.root, "--grace-hours", 0, "--dry-run", "--json").json
@@ -109,7 +110,7 @@ def test_gc_waits_out_the_grace_period_and_touches_only_our_files(toy, cli):
     done = cli("cache", "gc", toy.root, "--grace-hours", 0, "--json").json
     assert dry == done | {"dry_run": True}
     gone = before.keys() - contents(toy.root).keys()
-    assert len(gone) == 5
+    assert len(gone) == 4 + 2 * 3  # shards; a manifest and two segments, each with its copy
     assert done["freed_bytes"] == sum(len(before[path][0]) for path in gone)
     assert all(path.exists() for path in theirs)
     toy.assert_holds(EDITED)
@@ -117,9 +118,9 @@ def test_gc_waits_out_the_grace_period_and_touches_only_our_files(toy, cli):
 
 def test_gc_keeps_what_a_stale_index_names(toy):
     toy.update(ROWS)
-    index = toy.folder.index.read_bytes()
+    index = toy.file("index.json").read_bytes()
     toy.update(EDITED)
-    toy.folder.index.write_bytes(index)
+    toy.file("index.json").write_bytes(index)
     assert toy.gc().deleted_shards == []
 
 
@@ -153,7 +154,7 @@ def test_tiny_shards_are_merged_once(toy):
     for id, text in ROWS.items():
         toy.update({id: text}, prune=False, shard_size=100)
     done = toy.gc()
-    assert (len(done.repacked_shards), len(toy.folder.shard_sizes())) == (8, 1)
+    assert (len(done.repacked_shards), len(toy.folder.shards())) == (8, 1)
     toy.assert_holds(ROWS)
     assert toy.gc().version == done.version
 

@@ -1,4 +1,7 @@
 import json
+import re
+import shutil
+import subprocess
 from unittest import mock
 
 import pytest
@@ -39,13 +42,13 @@ def test_the_content_decides_between_lines_and_an_array(read):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ('{"prompt": "a fo', "not valid JSON"),
+        ('{"prompt": "a fo', "ends inside a string"),
         ('{"prompt": "a"} {"prompt": "b"}', "Extra data"),
         ('"just text"', "not a JSON object"),
         ('{"id": 1}', "has no 'prompt' or 'text'"),
         ('{"text": "rate limit exceeded"}', "earlier rows have 'prompt'"),
         pytest.param('{"id": ' + "1" * 5000 + "}", "too many digits", id="digits"),
-        pytest.param("[" * 100_000, "nested more than", id="endless nesting"),
+        pytest.param("[" * 100_000, "nested too deeply", id="endless nesting"),
     ],
 )
 def test_a_bad_line_spares_the_others(read, row, words):
@@ -53,14 +56,6 @@ def test_a_bad_line_spares_the_others(read, row, words):
     assert bad.line == 2
     assert words in bad.problem
     assert last == Record(3, [ABSENT, "z"])
-
-
-@pytest.mark.parametrize("wrap", ["{}", "[{}]"])
-@pytest.mark.parametrize(("extra", "kind"), [(0, Record), (1, BadRow)])
-def test_nesting_is_limited_where_stated(read, wrap, extra, kind):
-    inner = limits.MAX_NESTING - 1 + extra
-    row = '{"prompt": "[[", "x": ' + "[" * inner + "]" * inner + "}"
-    assert [type(item) for item in read("a.json", wrap.format(row))] == [kind]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +66,7 @@ def test_nesting_is_limited_where_stated(read, wrap, extra, kind):
         ('[{"prompt": "a"}\n{"prompt": "b"}]', "line 2: .*expected ','"),
         ('[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more after"),
         ('{\n  "a": "fox"\n}', "spans several lines"),
+        pytest.param("[" * 100_000, "nested too deeply", id="endless nesting"),
         ('{"prompt": "a", "prompt": "b"}', "line 1: .*Keep only one"),
         ('{"text": "a"}\n{"text": "a", "prompt": "b"}', "line 2: .*Choose one with --column"),
     ],
@@ -85,3 +81,27 @@ def test_a_wrong_key_is_one_problem_but_a_bad_first_row_is_only_a_row(read):
         read("a.jsonl", '{"words": "a"}\n' * 500)
     items = read("a.jsonl", '{"error": "timeout"}\n{"prompt": "a"}\n')
     assert [type(item) for item in items] == [BadRow, Record]
+
+
+NESTED = {"info": [{"id": 1}], "rows": [{"id": "7", "text": "a cat"}]}
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("whole", "remedy"),
+    [(NESTED, "rows"), ({"7": "a cat"}, "entries")],
+)
+def test_the_remedy_for_rows_inside_one_object_works(read, whole, remedy, indent):
+    content = json.dumps(whole, indent=indent)
+    with pytest.raises(TableError) as error:
+        read("a.json", content)
+    (command,) = [one for one in re.findall("`(.*?)`", str(error.value)) if remedy in one]
+    rows = subprocess.check_output(command, shell=True, input=content.encode())
+    assert [record.values for record in read("b.json", rows)] == [["7", "a cat"]]
+
+
+def test_one_object_past_the_limit_of_a_row_gets_that_remedy_too(read, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 20)
+    with pytest.raises(TableError, match=r"longer than the limit.*jq \.rows"):
+        read("a.json", json.dumps(NESTED))

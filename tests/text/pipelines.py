@@ -41,6 +41,7 @@ def _qwen_vl():
 
 def _clip(suffix="", kind="CLIPTextModel"):
     sizes = FAMILIES["bert"][2] | {"bos_token_id": _START, "eos_token_id": _END}
+    sizes["projection_dim"] = 24
     return {
         f"text_encoder{suffix}": getattr(transformers, kind)(transformers.CLIPTextConfig(**sizes)),
         f"tokenizer{suffix}": _framing_tokenizer("start $A end", model_max_length=77),
@@ -57,10 +58,12 @@ def _t5(suffix, family="T5", **changes):
 
 def _sd3():
     first, second = (_clip(suffix, "CLIPTextModelWithProjection") for suffix in ("", "_2"))
-    return first | second | _t5("_3", d_model=64)  # as wide as both CLIP encoders
+    return first | second | _t5("_3", d_model=80)  # wider than both CLIP encoders
 
 
 PARTS = {
+    "StableDiffusionPipeline": _clip,
+    "StableDiffusionXLPipeline": lambda: _clip() | _clip("_2", "CLIPTextModelWithProjection"),
     "ZImagePipeline": lambda: _qwen3(4),
     "QwenImagePipeline": _qwen_vl,
     "Flux2KleinPipeline": lambda: _qwen3(28),
@@ -77,7 +80,10 @@ def make_pipeline(name, folder):
     for part in parts.values():
         if isinstance(part, torch.nn.Module):
             part.eval().requires_grad_(False)
-    pipeline = getattr(diffusers, name)(vae=None, transformer=None, scheduler=None, **parts)
+    kind = getattr(diffusers, name)
+    needed = inspect.signature(kind).parameters.values()
+    absent = {one.name: None for one in needed if one.default is one.empty}
+    pipeline = kind(**absent | parts)
     pipeline.save_pretrained(folder)
     return pipeline
 

@@ -130,9 +130,18 @@ def test_a_tokenizer_that_transformers_corrects_by_name_is_another_one(
         json.dumps(config | {"tokenizer_class": "GPT2Tokenizer"})
     )
     monkeypatch.setattr(hub.HfApi, "list_repo_files", lambda *_, **__: os.listdir(model))
+    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: None)
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, file, revision: model / file)
     monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: "there")
     embed({"a": "a fox"}, model=model)
     assert embed(None, "--revision", "0" * 40, model="studio/plain").json["encoded"] == 0
     run = embed(None, "--revision", "1" * 40, model="deepseek-ai/deepseek-coder-1b", status=2)
     assert "corrected_tokenizer: was unset" in run.err
+
+
+def test_a_model_that_cannot_run_at_all_is_explained(embed, monkeypatch):
+    def failing(*_):
+        raise ValueError("no attention layer")
+
+    monkeypatch.setattr(reference, "plain_pass", failing)
+    assert "plain forward pass: no attention layer." in embed(PROMPTS, status=1).err

@@ -13,9 +13,10 @@ from pydantic import ValidationError
 from tensorkiln import Cache
 from tensorkiln.core.fingerprint import digest_file
 from tensorkiln.store.update import update
-from tensorkiln.text.named_recipes import RECIPES
 from tensorkiln.text.pipeline import PROMPTS as PIPELINE
+from tensorkiln.text.recipes.named import RECIPES
 from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.training.families import FAMILIES
 from tests.text.pipelines import encode_prompt, make_pipeline
 from tests.tiny import assert_holds, error, reference, write_prompts
 
@@ -26,13 +27,13 @@ PROMPTS = {
 }
 # The pipeline, the path that the recipe should get, and a mistake that the test has to notice.
 CASES = {
-    "z-image": ("ZImagePipeline", "tree", ["--layer", -1]),
-    "qwen-image": ("QwenImagePipeline", "tree", ["--drop-tokens", 33]),
+    "z-image": ("ZImagePipeline", "packed", ["--layer", -1]),
+    "qwen-image": ("QwenImagePipeline", "packed", ["--drop-tokens", 33]),
     "flux2-klein": ("Flux2KleinPipeline", "padded", ["--padding", "unmasked"]),
-    "flux-t5": ("FluxPipeline", "padded", ["--padding", "masked"]),
-    "sd3-t5": ("StableDiffusion3Pipeline", "padded", ["--padding", "masked"]),
+    "flux-t5": ("FluxPipeline", "packed", ["--padding", "masked"]),
+    "sd3-t5": ("StableDiffusion3Pipeline", "packed", ["--padding", "masked"]),
     "flux-clip": ("FluxPipeline", "padded", ["--clean", "wan"]),
-    "wan": ("WanPipeline", "padded", ["--clean", "none"]),
+    "wan": ("WanPipeline", "packed", ["--clean", "none"]),
 }
 EXACT = ["--store-dtype", "float32"]
 
@@ -56,7 +57,9 @@ def matches(cache, pipeline, recipe, id, text):
 
 
 def test_every_name_is_tested():
-    assert set(RECIPES) == {"moss-image", *CASES}
+    """The tests of training sets hold those of Stable Diffusion's CLIP encoders."""
+    in_sets = {name for family in FAMILIES.values() for name in family.recipes}
+    assert set(RECIPES) == {"moss-image", *CASES, *in_sets}
 
 
 @pytest.mark.parametrize("recipe", CASES)
@@ -105,6 +108,16 @@ def test_a_pipeline_with_several_recipes_asks(embed, saved):
     assert "using the recipe flux-t5" in chosen.err
 
 
+@pytest.mark.parametrize("name", ["StableDiffusionPipeline", "StableDiffusion3Pipeline"])
+def test_later_recipes_leave_a_pipelines_default_as_it_was(embed, saved, name):
+    run = embed({"a": "a fox"}, model=saved(name)[1])
+    assert ("using the recipe sd3-t5" if "3" in name else "Give --recipe sd-clip") in run.err
+
+
+def test_only_clip_has_text_embeds(embed):
+    assert "needs a CLIP text encoder" in embed(PROMPTS, "--text-embeds", status=2).err
+
+
 def test_an_unknown_pipeline_gets_a_warning(embed, saved, tmp_path):
     folder = shutil.copytree(saved("ZImagePipeline")[1], tmp_path / "new")
     (folder / "model_index.json").write_text('{"_class_name": "NewPipeline"}')
@@ -136,6 +149,7 @@ def test_only_the_recipes_own_files_are_downloaded(embed, saved, monkeypatch):
         return SimpleNamespace(etag=digest_file(folder / url, sha256=True))
 
     monkeypatch.setattr(hub.HfApi, "list_repo_files", lambda *_, **__: files)
+    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: None)
     monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setattr(hub, "hf_hub_url", lambda name, file, revision: file)
     monkeypatch.setattr(hub, "get_hf_file_metadata", metadata)
@@ -143,12 +157,15 @@ def test_only_the_recipes_own_files_are_downloaded(embed, saved, monkeypatch):
     embed({"a": "a fox"}, *flags, "--dry-run", model="studio/flux")
     assert not any(file.endswith(".safetensors") for file in fetched)
     embed({"a": "a fox"}, *flags, model="studio/flux")
-    assert {file.split("/")[0] for file in fetched} == {"text_encoder_2", "tokenizer_2"}
+    wanted = {"model_index.json", "text_encoder_2", "tokenizer_2"}
+    assert {file.split("/")[0] for file in fetched} == wanted
 
 
 def test_every_field_is_part_of_the_key(embed, tiny_model, tmp_path):
-    model = tiny_model("bert")
-    embed({"a": "a fox"}, model=model)
+    model = shutil.copytree(tiny_model("bert"), tmp_path / "model")
+    for part in ("text_encoder_2", "tokenizer_2"):
+        shutil.copytree(tiny_model("bert"), model / part)
+    embed({"a": "a fox"}, "--recipe", "moss-image", model=model)
     for flag, value in {
         "template": "draw {}",
         "clean": "wan",
@@ -208,3 +225,54 @@ def test_a_recipe_of_ones_own(tiny_model, tmp_path):
 )
 def test_impossible_recipes_are_refused(embed, tiny_model, family, flags, message):
     assert message in embed({"a": "a fox"}, *flags, model=tiny_model(family), status=2).err
+
+
+def test_the_inpainting_pipeline_of_flux2_klein_is_known(embed, saved, tmp_path):
+    folder = shutil.copytree(saved("Flux2KleinPipeline")[1], tmp_path / "new")
+    (folder / "model_index.json").write_text('{"_class_name": "Flux2KleinInpaintPipeline"}')
+    assert "using the recipe flux2-klein" in embed(PROMPTS, "--dry-run", model=folder).err
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_flux_clip_does_not_fit_an_encoder_with_a_projection(embed, saved, tmp_path, alone):
+    pipeline, folder = saved("StableDiffusion3Pipeline")
+    if alone:
+        for part in ("text_encoder", "tokenizer"):
+            shutil.copytree(folder / part, tmp_path / "clip", dirs_exist_ok=True)
+        folder = tmp_path / "clip"
+    run = embed({"a": "a fox"}, "--recipe", "flux-clip", model=folder, status=2)
+    assert "CLIPTextModelWithProjection" in run.err
+    remedy = ["--template", "none", "--output", "pooled", "--subfolder", "text_encoder"]
+    assert "text_projection of" in embed(None, *remedy, *EXACT, model=folder).err
+    ids = pipeline.tokenizer("a fox", return_tensors="pt").input_ids
+    projected = pipeline.text_encoder(ids).text_embeds[0]
+    stored = Cache(tmp_path / "cache").get("a")
+    assert error(pipeline.text_encoder.text_projection(stored), projected) < 1e-4
+
+
+def test_the_encoders_that_a_cache_leaves_out_are_named(embed, saved):
+    sd3, flux = saved("StableDiffusion3Pipeline")[1], saved("FluxPipeline")[1]
+    for flags in ([], ["--recipe", "sd3-t5"]):
+        run = embed({"a": "a fox"}, "--dry-run", *flags, model=sd3)
+        assert "Not used: 'text_encoder', 'text_encoder_2'" in run.err
+    assert "warning" not in embed(None, "--dry-run", "--recipe", "flux-t5", model=flux).err
+
+
+def test_a_recipe_for_another_model_or_pipeline_gets_a_warning(embed, saved, tiny_model):
+    run = embed({"a": "a fox"}, "--dry-run", "--recipe", "z-image")
+    assert "written for a qwen3 model" in run.err
+    assert (
+        "warning"
+        not in embed(None, "--dry-run", "--recipe", "z-image", model=tiny_model("qwen3")).err
+    )
+    run = embed(None, "--dry-run", "--recipe", "z-image", model=saved("Flux2KleinPipeline")[1])
+    assert "Its own is flux2-klein" in run.err
+
+
+def test_a_mistyped_subfolder(embed, saved, tiny_model):
+    run = embed(PROMPTS, "--subfolder", "text_encodr_2", model=saved("FluxPipeline")[1], status=2)
+    assert "Did you mean text_encoder_2?" in run.err
+    assert "Drop the flag" in embed(None, "--subfolder", "encoder", status=2).err
+    assert "is not used" in embed(None, "--subfolder", "text_encoder", "--dry-run").err
+    alone = embed({"a": "a fox"}, "--recipe", "flux-t5", "--dry-run", model=tiny_model("t5"))
+    assert "warning" not in alone.err

@@ -133,7 +133,7 @@ def test_a_broken_model_folder_is_explained(embed, tiny_model, tmp_path, file, m
 @pytest.mark.hub
 def test_smollm2_by_its_hub_name(embed, tmp_path):
     prompts = {id: PROMPTS[id] for id in ("fox", "fox-running", "cat")}
-    assert embed(prompts, model=SMOL).json["encoder"]["path"] == "tree"
+    assert embed(prompts, model=SMOL).json["encoder"]["path"] == "packed"
     assert_holds(Cache(tmp_path / "cache"), SMOL, prompts)
 
 

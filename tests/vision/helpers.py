@@ -5,6 +5,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "ming"
@@ -31,6 +32,11 @@ def edited_model(folder, edit):
 
 def noise(height, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def grey_frames(count, height=64, width=96):

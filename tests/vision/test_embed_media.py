@@ -13,10 +13,11 @@ from PIL import Image
 from safetensors import safe_open
 
 from tensorkiln import Cache
-from tensorkiln.vision import block, decoding, file_encoder
-from tensorkiln.vision.demo import write_demo
-from tensorkiln.vision.encoder import MingImageEncoder
-from tensorkiln.vision.media import Media
+from tensorkiln.vision import decoding
+from tensorkiln.vision.ming import block, encoder, file_encoder
+from tensorkiln.vision.ming.demo import write_demo
+from tensorkiln.vision.ming.encoder import MingImageEncoder
+from tensorkiln.vision.ming.media import Media
 from tests.vision.helpers import (
     CLIPS,
     EXPECTED,
@@ -27,6 +28,7 @@ from tests.vision.helpers import (
     edited_model,
     noise,
 )
+from tests.vision.image_samples import JPEG, animated, inserted
 
 EXACT = ("--store-dtype", "float32", "--compute-dtype", "float32", "--video-min-pixels", 4096)
 
@@ -209,7 +211,7 @@ def test_a_table_gives_ids_and_is_watched_through(embed, media, out, name):
 
 def test_bad_rows_are_named_by_line(embed, media, out):
     table = media / "list.csv"
-    table.write_text("id,image,video\na,small.png,\nb,,\nc,small.png,clip.mkv\nd,s3://b/d.png,\n")
+    table.write_text("id,image,video\na,small.png,\nb,,\nc,small.png,clip.mkv\nd,gs://b/d.png,\n")
     error = embed(paths=[table], status=2).err
     assert all(f"line {line}" in error for line in (3, 4, 5))
     assert embed("--on-error", "skip", paths=[table]).json["skipped"] == 3
@@ -243,12 +245,14 @@ def test_bad_files_are_all_listed_and_the_good_work_is_kept(embed, media, out):
     assert counts(embed("--on-error", "skip"), "items", "encoded", "skipped") == (6, 1, 4)
 
 
-def test_a_listed_file_that_vanishes_keeps_no_old_tensor(embed, media, out):
+def test_a_listed_file_that_vanishes_keeps_its_tensor_until_pruned(embed, media, out):
     table = media / "list.csv"
     table.write_text("id,image\na,small.png\nb,large.png\n")
     embed(paths=[table])
     (media / "large.png").unlink()
     assert "No such file" in embed("--on-error", "skip", paths=[table]).err
+    assert list(Cache(out)) == ["a", "b"]
+    embed("--on-error", "skip", "--prune", paths=[table])
     assert list(Cache(out)) == ["a"]
 
 
@@ -285,7 +289,7 @@ def test_weights_replaced_after_planning_are_refused(embed, tmp_path, monkeypatc
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_check_catches_items_that_attend_to_each_other(embed, out, monkeypatch, dtype):
     def leak(_, workspace, *__):
-        workspace.runs = [(1, len(workspace.qkv))]
+        workspace.runs, workspace.bounds = [(1, len(workspace.qkv))], None
 
     monkeypatch.setattr(file_encoder, "pack", lambda pictures, _: (list(one) for one in [pictures]))
 
@@ -297,6 +301,46 @@ def test_the_check_catches_items_that_attend_to_each_other(embed, out, monkeypat
 def test_the_check_does_not_share_the_fast_blocks_mistakes(embed, monkeypatch):
     before_each(monkeypatch, block.Block, "_attend", lambda _, space, *__: space.qkv.mul_(1.1))
     assert "plain forward pass" in embed(status=1).err
+
+
+def test_the_check_shares_no_module_with_the_fast_pass(embed, monkeypatch):
+    def swapped_channels(self, patches):
+        return forward(self, patches.unflatten(1, (3, -1)).flip(1).flatten(1))
+
+    forward = encoder._PatchEmbedding.forward
+    monkeypatch.setattr(encoder._PatchEmbedding, "forward", swapped_channels)
+    assert "plain forward pass" in embed(status=1).err
+
+
+def test_a_wrong_extension_changes_nothing(embed, media, out):
+    (media / "small.png").rename(media / "small.mp4")
+    (media / "clip.mkv").rename(media / "clip.jpg")
+    assert "warning" not in embed(paths=[media / "small.mp4", media / "clip.jpg"]).err
+    for name, kind, original in (
+        ("small.mp4", "image", "small.png"),
+        ("clip.jpg", "video", "clip.mkv"),
+    ):
+        assert Cache(out).info(name)["kind"] == kind
+        assert error_of(Cache(out).get(name), original) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "idle"), [("small.png", {"--fps", "--max-frames"}), ("clip.mkv", {"--max-pixels"})]
+)
+def test_options_for_an_absent_kind_are_named(embed, media, name, idle):
+    flags = ("--fps", 1, "--max-frames", 9, "--max-pixels", 9999, "--dry-run")
+    error = embed(*flags, paths=[media / name], exact=()).err
+    assert {flag for flag in flags if f"{flag} has no effect" in error} == idle
+    assert "no effect" not in embed(*flags).err
+
+
+def test_unused_frames_and_doubtful_bytes_are_named(embed, media):
+    (media / "pages.tif").write_bytes(animated("TIFF"))
+    (media / "spare.jpg").write_bytes(inserted(JPEG, -2, b"spare" * 40))
+    outcome = embed()
+    assert outcome.json["items"] == 7
+    assert f"after the first ({media / 'pages.tif'})" in outcome.err
+    assert "spare.jpg is used, but may be damaged" in outcome.err
 
 
 def test_out_of_memory_halves_the_budget(embed, out, monkeypatch):
@@ -334,6 +378,58 @@ def test_decoding_runs_ahead_of_the_model_but_not_far(embed, tmp_path, monkeypat
     assert threading.main_thread() not in decoded[:60]
 
 
+def test_the_next_shards_first_files_are_decoded_meanwhile(embed, tmp_path, monkeypatch):
+    for seed in range(40):
+        draw(tmp_path / "many" / f"{seed}.png", seed)
+    submitted, decoded, early = [], set(), []
+    changed = threading.Condition()
+
+    def count(_, path, *__):
+        with changed:
+            decoded.add(path)
+            changed.notify_all()
+
+    def end_of_first_shard(_, row, tensor):
+        if not early:
+            with changed:
+                assert changed.wait_for(lambda: len(decoded) > 20, 60)
+            early.append(len(submitted) - 20)
+
+    monkeypatch.setattr(decoding, "_MAX_THREADS", 2)
+    before_each(monkeypatch, decoding, "decode", lambda row, *_: submitted.append(row))
+    before_each(monkeypatch, Media, "decode", count)
+    before_each(monkeypatch, file_encoder.FileEncoder, "check", end_of_first_shard)
+    result = embed("--patch-budget", 1, "--shard-size", 20, paths=[tmp_path / "many"]).json
+    assert early[0] <= 3
+    assert len(submitted) == 40 + result["checked"]
+
+
+def test_ctrl_c_stops_the_next_shards_decoding(embed, monkeypatch):
+    first, stops, begun, decode = [], [], threading.Event(), Media.decode
+
+    def note_the_first(_, rows):
+        if threading.current_thread() is threading.main_thread():
+            first.append(rows[0].id)
+
+    def endless_after_the_first(media, path, preprocessing, stop):
+        if path.name in first:
+            return decode(media, path, preprocessing, stop)
+        stops.append(stop)
+        begun.set()
+        stop.wait(60)
+        raise InterruptedError
+
+    def interrupt(*_):
+        assert begun.wait(60)
+        raise KeyboardInterrupt
+
+    before_each(monkeypatch, file_encoder.FileEncoder, "prepare", note_the_first)
+    monkeypatch.setattr(Media, "decode", endless_after_the_first)
+    monkeypatch.setattr(file_encoder.FileEncoder, "check", interrupt)
+    embed("--shard-size", 1, status=130)
+    assert [stop.is_set() for stop in stops] == [True]
+
+
 def test_cache_commands_repair_a_flipped_bit(embed, cli, out):
     embed()
     (shard,) = out.glob("*.safetensors")
@@ -341,7 +437,7 @@ def test_cache_commands_repair_a_flipped_bit(embed, cli, out):
     data[-5] ^= 1
     shard.write_bytes(data)
     cli("cache", "verify", out, status=1)
-    assert cli("cache", "repair", out, "--json").json["encoded"] == 1
+    assert cli("cache", "repair", out, "--json", "--compute-dtype", "float32").json["encoded"] == 1
     cli("cache", "verify", out)
     assert_matches_the_original(out)
 

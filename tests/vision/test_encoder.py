@@ -8,7 +8,9 @@ from torch.nn.functional import cosine_similarity
 from tensorkiln import MingImageEncoder
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.hub import ModelSource, find_model
-from tensorkiln.vision.checkpoint import digest_weights, find_tensors, read_architecture
+from tensorkiln.vision.ming.architecture import read_architecture
+from tensorkiln.vision.ming.checkpoint import digest_weights, find_tensors
+from tensorkiln.vision.ming.plain import PlainPass
 from tests.vision.helpers import CLIPS, EXPECTED, IMAGES, MODEL, cut, edited_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -55,8 +57,19 @@ def test_half_precision_is_within_its_tolerance(device):
     assert cosine_similarity(embeds.float().cpu(), EMBEDS).min() > 0.998
 
 
-def test_transformers_own_blocks_match_too(encoder):
-    assert (encoder._embed(PATCHES, GRID.tolist(), plain=True) - EMBEDS).abs().max() < 1e-5
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_plain_pass_matches_the_original_too(device):
+    plain = PlainPass(MingImageEncoder(MODEL, device, "float32"))
+    for name in IMAGES + CLIPS:
+        (grid,) = EXPECTED[f"{name}/grid_thw"].tolist()
+        embeds = plain(EXPECTED[f"{name}/pixel_values"], grid).cpu()
+        assert (embeds - EXPECTED[f"{name}/embeds"]).abs().max() < 1e-5
+
+
+def test_making_the_plain_pass_leaves_the_encoder_as_it_was():
+    encoder = MingImageEncoder(MODEL, "cpu", "bfloat16")
+    PlainPass(encoder)
+    assert {weight.dtype for weight in encoder.parameters()} == {torch.bfloat16}
 
 
 def test_the_tolerance_catches_wrong_controls(encoder, tmp_path):

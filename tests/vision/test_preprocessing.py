@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tensorkiln.core.hub import find_model
-from tensorkiln.vision.checkpoint import Architecture, read_preprocessing
-from tensorkiln.vision.media import Media
-from tensorkiln.vision.patches import Picture, normalised, pack, to_patches
+from tensorkiln.vision.ming.architecture import Architecture
+from tensorkiln.vision.ming.media import Media
+from tensorkiln.vision.ming.patches import Picture, normalised, pack, to_patches
+from tensorkiln.vision.ming.processor_config import read_preprocessing
 from tensorkiln.vision.settings import MediaSettings
 from tests.vision.helpers import CLIPS, EXPECTED, IMAGES, MEDIA_FILES, MODEL
 

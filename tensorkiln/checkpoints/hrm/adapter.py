@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from tensorkiln.checkpoints.dcp import Shape, StoredTensor
 from tensorkiln.checkpoints.export import Export, by_plain_name, json_file
 from tensorkiln.checkpoints.hrm.settings import CONFIG, RunSettings, read_run_settings
 from tensorkiln.checkpoints.hrm.tokenizer import export_tokenizer
+from tensorkiln.checkpoints.readers.stored import Shape, StoredTensor
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import Dtype
-from tensorkiln.core.wording import listing
+from tensorkiln.core.wording import listing, some
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,11 +24,12 @@ _RENAMES = {
     "model.H_level.core.": "model.H_module.",
     "model.L_level.core.": "model.L_module.",
 }
+_NO_PLACE = "not in hrm_text"
 # The first rule that matches an unused key explains it.
 _DROP_RULES = {
     "EMA weights, not used": re.compile(r"optim\.state\..*\.param_ema"),
     "optimizer state": re.compile(r"optim\..*"),
-    "not in hrm_text": re.compile(r"model\.model\.(zH_init|[HL]_level\.core\.rotary_emb\..*)"),
+    _NO_PLACE: re.compile(r"model\.model\.(zH_init|[HL]_level\.core\.rotary_emb\..*)"),
 }
 
 
@@ -94,7 +95,7 @@ def backpropagated_l_cycles(h_cycles: int, l_cycles: int, steps: int) -> list[in
 
 
 def adapt(
-    folder: Path, index: dict[str, StoredTensor], settings: ExportSettings, sources: Sources
+    folder: Path, index: dict[str, StoredTensor], settings: ExportSettings, sources: SourceFiles
 ) -> Export:
     run = read_run_settings(folder.parent, sources)
     if settings.use_ema and run.ema is None:
@@ -113,21 +114,24 @@ def adapt(
 
     def reference(ids: "Tensor", prefixes: list[int]) -> "Tensor":
         from tensorkiln.checkpoints.hrm.reference import forward
-        from tensorkiln.checkpoints.tensors import read_tensor
+        from tensorkiln.checkpoints.readers.tensors import rounded
 
-        rounded = {name: read_tensor(stored, dtype).float() for name, stored in weights.items()}
-        return forward(run, rounded, ids, prefixes)
+        return forward(run, lambda name: rounded(weights[name], dtype), ids, prefixes)
 
     files["config.json"] = json_file(model_config(run) | token_ids | {"dtype": dtype})
     files["generation_config.json"] = json_file(token_ids)
-    unasked = run.ema is None and settings.use_ema is None
+    notes = []
+    if run.ema is None and settings.use_ema is None:
+        notes.append("This run was trained without EMA, so these are its raw weights.")
+    if unused := dropped.get(_NO_PLACE):
+        notes.append(f"hrm_text has no place for {some(unused)}, which the release leaves out.")
     return Export(
         tensors={exported_name(name): stored for name, stored in weights.items()},
         dropped=dropped,
         files=files,
         uses_ema=uses_ema,
         dtype=dtype,
-        notes=["This run was trained without EMA, so these are its raw weights."] * unasked,
+        notes=notes,
         reference=reference,
         prompt=prompt,
     )

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from tensorkiln.checkpoints.hrm.adapter import BUFFER, parameter_shapes
 from tensorkiln.checkpoints.hrm.reference import forward
 from tensorkiln.checkpoints.hrm.settings import CONFIG, METADATA, read_run_settings
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles
 
 _SPECIAL = ["<pad>", "<question>", "</question>", "</answer>", "<direct>"]
 _BOQ, _EOQ, _EOA, _DIRECT = 1, 2, 3, 4
@@ -53,7 +53,7 @@ def describe_run(folder: Path, vocab_size: int = 16, **arch: int) -> None:
 def make_run(folder: Path, epochs: int = 2) -> None:
     """Train for a second or so an epoch, and save each one as the real trainer does."""
     describe_run(folder)
-    run = read_run_settings(folder, Sources())
+    run = read_run_settings(folder, SourceFiles())
     generator = torch.Generator().manual_seed(0)
     weights = {
         name: torch.randn(shape, generator=generator) * shape[-1] ** -0.5
@@ -66,7 +66,7 @@ def make_run(folder: Path, epochs: int = 2) -> None:
     for epoch in range(1, epochs + 1):
         for _ in range(_STEPS_PER_EPOCH):
             ids = _examples(generator)
-            logits = forward(run, weights, ids[:, :-1], [_PREFIX_TOKENS] * _BATCH)
+            logits = forward(run, weights.__getitem__, ids[:, :-1], [_PREFIX_TOKENS] * _BATCH)
             answers = logits[:, _PREFIX_TOKENS - 1 :].flatten(0, 1)
             optimizer.zero_grad()
             cross_entropy(answers, ids[:, _PREFIX_TOKENS:].flatten()).backward()

@@ -5,7 +5,7 @@ a mistake there cannot cancel out here.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tensorkiln.checkpoints.hrm.settings import RunSettings
 
 
 def forward(
-    run: RunSettings, weights: Mapping[str, Tensor], ids: Tensor, prefixes: list[int]
+    run: RunSettings, weight: Callable[[str], Tensor], ids: Tensor, prefixes: list[int]
 ) -> Tensor:
     """Logits [batch, tokens, vocabulary] for `ids` [batch, tokens]."""
     head_width = run.hidden_size // run.num_heads
@@ -37,16 +37,16 @@ def forward(
         return x / (x.square().mean(dim=-1, keepdim=True) + run.norm_eps).sqrt()
 
     def attention(x: Tensor, layer: str) -> Tensor:
-        gate, *blocks = linear(x, weights[f"{layer}.attn.gqkv_proj.weight"]).chunk(4, dim=-1)
+        gate, *blocks = linear(x, weight(f"{layer}.attn.gqkv_proj.weight")).chunk(4, dim=-1)
         q, k, v = (block.unflatten(-1, (-1, head_width)).transpose(1, 2) for block in blocks)
         scores = rotate(q) @ rotate(k).transpose(2, 3) / math.sqrt(head_width)
         attended = scores.masked_fill(~visible, -math.inf).softmax(dim=-1) @ v
         gated = gate.sigmoid() * attended.transpose(1, 2).flatten(2)
-        return linear(gated, weights[f"{layer}.attn.o_proj.weight"])
+        return linear(gated, weight(f"{layer}.attn.o_proj.weight"))
 
     def mlp(x: Tensor, layer: str) -> Tensor:
-        gate, up = linear(x, weights[f"{layer}.mlp.gate_up_proj.weight"]).chunk(2, dim=-1)
-        return linear(silu(gate) * up, weights[f"{layer}.mlp.down_proj.weight"])
+        gate, up = linear(x, weight(f"{layer}.mlp.gate_up_proj.weight")).chunk(2, dim=-1)
+        return linear(silu(gate) * up, weight(f"{layer}.mlp.down_proj.weight"))
 
     def stack(x: Tensor, level: str) -> Tensor:
         for number in range(run.n_layers // (2 if run.half_layers else 1)):
@@ -60,10 +60,10 @@ def forward(
         "lecun_normal": run.hidden_size**-0.5,
         "megatron": run.init_std or run.hidden_size**-0.5,
     }[run.init_type]
-    high = weights["embed_tokens.embedding_weight"][ids] / embedding_std
-    low = weights["model.zL_init"]
+    high = weight("embed_tokens.embedding_weight")[ids] / embedding_std
+    low = weight("model.zL_init")
     for _ in range(run.H_cycles):
         for _ in range(run.L_cycles):
             low = stack(low + high, "L")
         high = stack(high + low, "H")
-    return linear(high, weights["lm_head.weight"])
+    return linear(high, weight("lm_head.weight"))

@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing
@@ -76,7 +76,7 @@ class RunSettings(BaseModel):
         return 0.02 if self.init_type == "fixed_normal" else 1 / math.sqrt(self.hidden_size)
 
 
-def read_run_settings(run: Path, sources: Sources) -> RunSettings:
+def read_run_settings(run: Path, sources: SourceFiles) -> RunSettings:
     for name in (CONFIG, METADATA):
         if not (run / name).is_file():
             raise InputError(f"{run / name} is missing. Copy it from the training run.")

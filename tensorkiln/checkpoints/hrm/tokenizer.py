@@ -8,7 +8,7 @@ from typing import Any
 from tensorkiln.checkpoints.export import json_file
 from tensorkiln.checkpoints.hrm.settings import METADATA, RunSettings
 from tensorkiln.checkpoints.settings import ExportSettings
-from tensorkiln.checkpoints.sources import Sources
+from tensorkiln.checkpoints.sources import SourceFiles
 from tensorkiln.checkpoints.tokenizer import (
     CHAT_TEMPLATE,
     SPECIAL_TOKENS,
@@ -25,7 +25,7 @@ _NOT_CARRIED = {"add_bos_token", "add_eos_token", "add_prefix_space", "auto_map"
 
 
 def export_tokenizer(
-    folder: Path, run: RunSettings, settings: ExportSettings, sources: Sources
+    folder: Path, run: RunSettings, settings: ExportSettings, sources: SourceFiles
 ) -> tuple[dict[str, bytes], dict[str, int], list[int]]:
     """The files, the special ids for the configs, and a prompt in the run's format."""
     info = run.tokenizer_info

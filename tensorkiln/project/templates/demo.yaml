@@ -1,6 +1,14 @@
 # The tensorkiln demo. Paths are relative to this file, and keys mirror the commands' flags.
 format: 1
 
+# Drop a picture and a .txt of the same name into photos/. The pipeline is tiny and random.
+training_sets:
+  photos:
+    pipeline: models/random-flux
+    data: [photos/]
+    out: sets/photos
+    resolution: 64
+
 # Drop a JSONL, CSV, TSV or Parquet file into prompts/ while `tensorkiln ui` runs.
 embeddings:
   prompts:
@@ -8,6 +16,12 @@ embeddings:
     prompts: [prompts/]
     out: caches/prompts
     shard_size: 8  # small, to show several partitions
+  # Its model is the newest release of the entry at the end of this file.
+  digits:
+    model: {release: release}
+    rebuild: auto
+    prompts: [digits.txt]
+    out: caches/digits
 
 # Drop images or videos into media/. The model is tiny and random: its embeds mean nothing.
 media:

@@ -9,19 +9,36 @@ embeddings:
     out: caches/train
     # revision: main      # default: the commit first seen
     # shard_size: 500
+    # rebuild: auto       # accept another model unasked, as with model: {release: NAME}
     # max_removed: auto   # stop rather than drop more ids: a quarter, and at least 1,000
 
 # Image and video embedding caches. `tensorkiln embed-media --help` explains every key.
 # media:
 #   photos:
-#     model: models/ming   # a Ming-Omni checkpoint: a hub name or a folder
-#     media: [photos/]     # files, folders, globs or tables
+#     model: models/dino   # an image encoder: a hub name or a folder
+#     media: [photos/]     # files, folders, globs, archives or lists
 #     out: caches/photos
-#     max_pixels: 1048576
 
-# Probe datasets, from any of the three roots. `tensorkiln probe --help` explains every key.
+# VAE latents, in buckets. `tensorkiln embed-latents --help` explains every key.
+# latents:
+#   latents:
+#     model: models/flux   # a diffusers pipeline or a VAE: a hub name or a folder
+#     media: [photos/]
+#     out: caches/latents
+#     resolution: 1024
+
+# Training sets: every cache that a pipeline needs, joined. See `tensorkiln prepare --help`.
+# training_sets:
+#   mine:
+#     pipeline: models/flux
+#     data: [photos/]
+#     out: sets/mine
+#     resolution: 1024
+
+# Probe datasets, from any of these folders. `tensorkiln probe --help` explains every key.
 # probes:
 #   probes:
+#     recorded: [snapshots/mine]  # what a tensorkiln.Recorder wrote
 #     self_root: snapshots/self
 #     causal_root: snapshots/causal
 #     hy_root: snapshots/hy
@@ -34,7 +51,7 @@ embeddings:
 #     ckpt_path: runs/hrm
 #     out_dir: releases           # gets a folder for each epoch
 #     epochs: all                 # or latest, or a list such as [10, 20]
-#     # hf_config: configs/llama  # for DCP folders whose keys are Hugging Face names
+#     # hf_config: configs/llama  # the model's folder, where the run holds no config
 
 compute:
   processes: auto  # one per GPU; 1 on a CPU

@@ -13,17 +13,19 @@ import torch
 from torch import Tensor
 
 from tensorkiln.compute import devices
-from tensorkiln.compute.agreement import agreement, limit_for
+from tensorkiln.compute.agreement import agreement
 from tensorkiln.core.checks import Check, require_passed
 from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.hub import ModelSource
 from tensorkiln.core.progress import Advance, log
-from tensorkiln.core.records import Json
 from tensorkiln.core.wording import listing, some
-from tensorkiln.store.rows import Row
-from tensorkiln.text.recipe import Recipe
+from tensorkiln.store.format.rows import Row
+from tensorkiln.text.forward.trial import Verdict, branch, control_error
+from tensorkiln.text.model_files import ModelFiles
+from tensorkiln.text.recipes.recipe import Recipe
 from tensorkiln.text.reference import Reference
 from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.text.setup import TextSetup
 from tensorkiln.text.sglang.engine import EngineProcess
 from tensorkiln.text.sglang.options import (
     CPU_ENVIRONMENT,
@@ -31,8 +33,8 @@ from tensorkiln.text.sglang.options import (
     place,
     requests,
     require_servable,
+    require_usual_weights,
 )
-from tensorkiln.text.trial import Verdict, branch, control_error
 
 # States leave the engine as lists of Python floats, at 32 bytes each.
 _VALUES_A_REQUEST = 1 << 24
@@ -45,19 +47,20 @@ Named = tuple[str, list[int]]
 
 
 class SglangEncoder:
-    def __init__(self, job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> None:
-        config = ModelSource(**job["model"]).json(job["files"]["config"])
-        require_servable(settings, Recipe(**job["recipe"]), config)
-        self._width: int = job["width"]
+    def __init__(self, setup: TextSetup, settings: EmbedSettings, trial: Sequence[Row]) -> None:
+        config = ModelSource(**setup["model"]).json(setup["files"]["config"])
+        require_servable(settings, Recipe(**setup["recipe"]), config)
+        require_usual_weights(setup["model"]["name"], ModelFiles(**setup["files"]))
+        self._width: int = setup["width"]
         self._budget = settings.token_budget or _VALUES_A_REQUEST // self._width
         self._engine = EngineProcess(settings.sglang_python)
         try:
-            self._start(job, settings, trial)
+            self._start(setup, settings, trial)
         except BaseException:
             self._engine.stop()
             raise
 
-    def _start(self, job: Json, settings: EmbedSettings, trial: Sequence[Row]) -> None:
+    def _start(self, setup: TextSetup, settings: EmbedSettings, trial: Sequence[Row]) -> None:
         found, _ = self._engine.ask("starting", "look", for_gpus=settings.device != "cpu")
         if not found["installed"]:
             raise InputError(
@@ -68,8 +71,8 @@ class SglangEncoder:
         on_cpu = placement.device == "cpu"
         native = not on_cpu and settings.compute_dtype == "auto"
         dtype = torch.bfloat16 if native else devices.choose_dtype(settings.compute_dtype, _CPU)
-        self._reference = reference = Reference(job, _CPU, dtype)
-        self._store_dtype = getattr(torch, reference.recipe.store_dtype)
+        self._reference = reference = Reference(setup, _CPU, dtype)
+        self._store_dtype = reference.store_dtype
 
         log.info("Starting SGLang.")
         most_tokens = max(self._budget, reference.recipe.max_length)
@@ -82,7 +85,7 @@ class SglangEncoder:
         )
         reference.require_planned()
         self.loaded_at = time.time()
-        self._verdict = self._prove(trial, limit_for(dtype, self._store_dtype))
+        self._verdict = self._prove(trial)
         backend = {"backend": "sglang", "tp_size": settings.tp_size, **about}
         self.record = devices.describe(_CPU, dtype) | backend | asdict(self._verdict)
 
@@ -95,29 +98,30 @@ class SglangEncoder:
         return [self._reference.stored_part(states) for states in tensors]
 
     def check(self, row: Row, tensor: Tensor) -> Check | None:
-        return self._reference.check(row, tensor, self._verdict.limit, _REMEDY)
+        return self._reference.check(row, tensor, _REMEDY)
 
-    def _prove(self, trial: Sequence[Row], limit: float) -> Verdict:
+    def _prove(self, trial: Sequence[Row]) -> Verdict:
         """The engine was asked for by name, so a failed trial stops the run."""
         named = sorted((one for one in self.prepare(trial) if one[1]), key=lambda one: len(one[1]))
         if not named or len(set(named[-1][1])) < 2:
             named.append((_MADE_UP, [1, 2, 3, 4]))  # the control needs a context to spoil
-        control = control_error(named[-1][1], self._reference.plain)
+        control = control_error(named[-1][1], self._reference.exact)
         named.append((_MADE_UP, branch([ids for _, ids in named])))
-        checks = []
+        checks, limit = [], 0.0
         for (id, ids), states in zip(named, self._run(named, lambda _: None), strict=True):
-            expected = self._reference.plain(ids)
-            if not expected.isfinite().all():
+            expected = self._reference.expected(ids)
+            if not expected.is_finite():
                 raise KilnError(
                     f"NaN or infinity in the plain forward pass of {id!r}. Check the model's "
                     "weights; with float16 as --compute-dtype, use bfloat16."
                 )
-            checks.append(agreement(id, states, expected, limit))
-        worst = max(checks, key=lambda check: check.figure or 0.0)
+            checks.append(agreement(id, states, expected))
+            limit = max(limit, expected.widest_limit())
+        worst = max(checks, key=lambda check: (check.figure or 0.0) / (check.limit or limit))
         blind = "a wrong context is within the limit too. --compute-dtype float32 has a tighter one"
         caught = Check("catches_wrong_control", control > limit, blind, control, limit)
         require_passed(f"SGLang failed its trial on this model. {_REMEDY}", [worst, caught])
-        return Verdict("sglang", limit, worst.figure, control)
+        return Verdict("sglang", worst.limit or limit, worst.figure, control)
 
     def _run(self, named: list[Named], advance: Advance) -> list[Tensor]:
         done: dict[int, Tensor] = {}

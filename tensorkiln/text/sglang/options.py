@@ -8,14 +8,24 @@ from typing import Any
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.ranks import local_rank, local_world_size
-from tensorkiln.text.recipe import Recipe
+from tensorkiln.text.model_files import ModelFiles
+from tensorkiln.text.recipes.recipe import Recipe
 from tensorkiln.text.settings import EmbedSettings
+from tensorkiln.weights.files import has_usual_name
 
 # These act before or after the forward pass. A field that a recipe gains is refused until listed.
 _SERVED_FIELDS = {
     *("template", "template_arguments", "system", "clean", "max_length", "truncate"),
-    *("special_tokens", "drop_tokens", "subfolder", "store_dtype"),
+    *(
+        "special_tokens",
+        "drop_tokens",
+        "subfolder",
+        "store_dtype",
+        "chat_template",
+        "content_parts",
+    ),
 }
+_WITH_POOLED_OUTPUT = {"pooling", "lower_case"}  # no flags, and refused along with it
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Room for the one new token, and for the few that the scheduler keeps back.
 _SPARE_TOKENS = 16
@@ -26,10 +36,14 @@ CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_NCCL_SO_PATH": os.devnu
 
 def require_servable(settings: EmbedSettings, recipe: Recipe, config: dict[str, Any]) -> None:
     """`config` is the content of config.json."""
+    if recipe.conversations:
+        raise InputError(
+            "--backend sglang does not take conversations. Use --backend transformers."
+        )
     unserved = [
         f"--{name.replace('_', '-')} {value}"
         for name, value in recipe.identity().items()
-        if name not in _SERVED_FIELDS
+        if name not in _SERVED_FIELDS and name not in _WITH_POOLED_OUTPUT
     ]
     if unserved:
         name = f"the recipe {settings.recipe}" if isinstance(settings.recipe, str) else "a recipe"
@@ -48,6 +62,14 @@ def require_servable(settings: EmbedSettings, recipe: Recipe, config: dict[str, 
         raise InputError(
             f"--tp-size {settings.tp_size} does not divide the {heads} attention heads of "
             f"{settings.model}. Choose a size that does."
+        )
+
+
+def require_usual_weights(model: str, files: ModelFiles) -> None:
+    """The engine is given only the folder, and finds the weights by itself."""
+    if not has_usual_name(file := files.weight_index or files.weights[0]):
+        raise InputError(
+            f"SGLang cannot be told to load {file} of {model}. Use --backend transformers."
         )
 
 
@@ -88,6 +110,8 @@ def engine_arguments(
         "disable_radix_cache": True,
         "chunked_prefill_size": -1,
         "skip_tokenizer_init": True,
+        # For a model that also takes images, it would still look for a processor.
+        "enable_multimodal": False,
         "grammar_backend": "none",
         # The engine holds back 1.5 MB of a GPU for each of these.
         "max_prefill_tokens": min(most_tokens, _MAX_PREFILL_TOKENS),

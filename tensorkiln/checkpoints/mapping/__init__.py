@@ -1,0 +1,1 @@
+"""How a trainer's names and layouts become those of the released model."""

@@ -1,0 +1,1 @@
+"""How each trainer's shards become whole tensors. Only `tensors` imports torch."""

@@ -1,0 +1,1 @@
+"""Finding the checkpoints in a training run's folder, and choosing one."""

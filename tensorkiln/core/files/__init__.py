@@ -1,0 +1,1 @@
+"""Finding, naming, locking and safely writing files."""

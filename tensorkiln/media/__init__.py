@@ -1,0 +1,1 @@
+"""Bytes -> upright pixels and frames, and buckets. It knows no model."""

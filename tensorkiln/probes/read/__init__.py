@@ -1,0 +1,1 @@
+"""What a reader of a probe dataset needs. Nothing here imports pydantic."""

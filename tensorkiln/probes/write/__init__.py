@@ -1,0 +1,1 @@
+"""Snapshots become a dataset: plan, build, check, publish."""

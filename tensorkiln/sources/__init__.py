@@ -1,0 +1,1 @@
+"""The user's files, tables and archives -> rows. It knows no model."""

@@ -1,0 +1,1 @@
+"""The forms in which datasets come. Each gives both pictures and captions."""

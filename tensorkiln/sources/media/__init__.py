@@ -1,0 +1,1 @@
+"""Media files, lists and archives -> rows."""

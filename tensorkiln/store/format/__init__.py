@@ -1,0 +1,1 @@
+"""The files of a cache. `docs/formats.md` describes them."""

@@ -1,0 +1,1 @@
+"""Conversations: their text, their tokens, and which of those the assistant wrote."""

@@ -1,0 +1,1 @@
+"""The fast forward pass. Read `passes` first: it calls the rest in order."""

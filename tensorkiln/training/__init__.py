@@ -1,0 +1,1 @@
+"""Training sets: pinned versions of several caches, joined by sample."""

@@ -1,0 +1,1 @@
+"""What a trainer uses. It needs only what `Cache` needs."""

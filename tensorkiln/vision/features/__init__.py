@@ -1,0 +1,1 @@
+"""Any image encoder that transformers loads."""

@@ -1,0 +1,1 @@
+"""The latents of a diffusers VAE."""

@@ -1,0 +1,1 @@
+"""The vision tower of Ming-flash-omni-2.0."""

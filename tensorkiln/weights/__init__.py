@@ -1,0 +1,1 @@
+"""A model's weight files: finding, judging and reading them."""
