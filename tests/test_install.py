@@ -85,6 +85,9 @@ def test_the_demo_from_a_wheel_and_the_same_files_from_git(wheel, repository, tm
 
     program, demo = python.with_name("tensorkiln"), tmp_path / "demo"
     run(program, "init", "--demo", demo, cwd=tmp_path)
+    assert {one.name for one in demo.glob("examples/*")} == {
+        one.name for one in ROOT.glob("examples/*.py")
+    }
     first = json.loads(run(program, "backfill", "--json", cwd=demo))["pipelines"]
     assert set(first) == {"photos", "prompts", "digits", "media", "probes", "release"}
     assert first["prompts"]["counts"]["encoded"] == 23

@@ -12,7 +12,7 @@ def init(
     folder: Annotated[Path, Parameter(help="The project's folder.")],
     /,
     *,
-    demo: Annotated[bool, Parameter(help="Add small inputs for every pipeline.")] = False,
+    demo: Annotated[bool, Parameter(help="Add small inputs and example scripts.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Make a project folder with a commented tensorkiln.yaml."""

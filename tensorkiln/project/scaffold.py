@@ -37,3 +37,7 @@ def _write_demo_inputs(folder: Path) -> None:
     write_demo_snapshots(folder / "synthetic_snapshots")
     (folder / "prompts/demo.jsonl").write_bytes((_TEMPLATES / "prompts.jsonl").read_bytes())
     (folder / "digits.txt").write_text("1234\n2718\n3141\n")
+    (folder / "examples").mkdir()
+    for example in (_TEMPLATES / "examples").iterdir():
+        if example.name.endswith(".py"):
+            (folder / "examples" / example.name).write_bytes(example.read_bytes())
