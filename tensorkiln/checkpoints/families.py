@@ -8,13 +8,11 @@ from pathlib import Path
 
 from tensorkiln.checkpoints.export import Export
 from tensorkiln.checkpoints.hrm import adapter as hrm
-from tensorkiln.checkpoints.hrm.settings import CONFIG, METADATA
+from tensorkiln.checkpoints.hrm.settings import CONFIG, EPOCH_PREFIX, METADATA
 from tensorkiln.checkpoints.mapping import huggingface
 from tensorkiln.checkpoints.readers.stored import Index
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import SourceFiles, names_in
-
-_HRM_EPOCH = "fsdp2_epoch_"
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,12 @@ def _is_hrm(settings: ExportSettings) -> bool:
     if not (names := names_in(run)) and not run.is_file():  # only its releases can tell
         return any(re.fullmatch(r"epoch_[0-9]+", name) for name in names_in(settings.out_dir))
     own = run.name, os.path.basename(os.path.realpath(run))
-    return CONFIG in names or any(name.startswith(_HRM_EPOCH) for name in (*own, *names))
+    return CONFIG in names or any(name.startswith(EPOCH_PREFIX) for name in (*own, *names))
 
 
 # The first that applies is taken.
 FAMILIES = [
-    CheckpointFamily(_is_hrm, hrm.adapt, _HRM_EPOCH, (CONFIG, METADATA)),
+    CheckpointFamily(_is_hrm, hrm.adapt, EPOCH_PREFIX, (CONFIG, METADATA)),
     CheckpointFamily(lambda _: True, huggingface.adapt),
 ]
 

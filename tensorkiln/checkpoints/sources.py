@@ -43,6 +43,10 @@ class SourceFiles:
     def read(self, path: Path) -> bytes:
         return self.watch(path).read_bytes()
 
+    def read_present(self, folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+        """Optional files, by name. One that is added later is a change."""
+        return {name: self.read(path) for name in names if (path := self.first([folder / name]))}
+
     def read_mapping(self, path: Path) -> dict[str, Any]:
         """A JSON or YAML file of keys and values."""
         parse = json.loads if path.suffix == ".json" else yaml.safe_load

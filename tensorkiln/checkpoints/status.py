@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorkiln.checkpoints.mapping.model_files import GENERATION_CONFIG
 from tensorkiln.checkpoints.plan import ReleasePlan, plan
 from tensorkiln.checkpoints.record import Record, read_conversion
 from tensorkiln.checkpoints.runs.listing import Checkpoint
@@ -73,6 +74,8 @@ def _difference(planned: ReleasePlan, record: Record) -> str | None:
         for name, file in record["files"].items()
         if ".safetensors" not in name
     }
+    if GENERATION_CONFIG in published.keys() - planned.files.keys():
+        return f"its {GENERATION_CONFIG} hides the generation settings in the source's config"
     if changed := {name for name, _ in published.items() ^ planned.small_file_digests().items()}:
         return f"the source now gives another {some(sorted(changed))}"
     if record["source"]["fingerprint"] != planned.fingerprint:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tensorkiln.checkpoints.sources import SourceFiles, is_present, misnamed
+from tensorkiln.checkpoints.sources import SourceFiles, misnamed
 from tensorkiln.core.errors import InputError
 
 TOKENIZER = "tokenizer.json"
@@ -34,8 +34,7 @@ def read_tokenizer_files(path: Path, sources: SourceFiles) -> dict[str, bytes]:
     if path.is_file() and path.name != TOKENIZER:  # its neighbours belong to something else
         return {TOKENIZER: sources.read(path)}
     folder = path.parent if path.is_file() else path
-    present = [name for name in TOKENIZER_FILES if is_present(folder / name)]
-    return {name: sources.read(folder / name) for name in present}
+    return sources.read_present(folder, TOKENIZER_FILES)
 
 
 def parse_tokenizer(

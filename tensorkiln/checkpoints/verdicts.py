@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tensorkiln import __version__
 from tensorkiln.checkpoints.release import work_folder
-from tensorkiln.checkpoints.runs.listing import Checkpoint, named_files
+from tensorkiln.checkpoints.runs.listing import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.core.files.records import read_record, write_record
 from tensorkiln.core.fingerprint import digest_json, stamp
@@ -52,6 +52,6 @@ def _path(verdict: Verdict, settings: ExportSettings) -> Path:
 def _request(checkpoint: Checkpoint | None, settings: ExportSettings) -> str:
     asked = {name: getattr(settings, name) for name in ExportSettings.model_fields}
     asked["ckpt_path"] = checkpoint and checkpoint.folder
-    # Real paths, since a link can be pointed elsewhere; and the files, since one can be added.
+    # Real paths, since a link can be pointed elsewhere.
     plain = {k: os.path.realpath(v) if isinstance(v, Path) else v for k, v in asked.items()}
-    return digest_json([__version__, plain, [path.name for path in named_files(settings)]])
+    return digest_json([__version__, plain])

@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from tensorkiln.checkpoints.runs.places import WITNESS
+from tensorkiln.checkpoints.sources import misnamed
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.atomic import replacing
 from tensorkiln.core.formats import require_known_format
@@ -95,10 +96,11 @@ def read_witness(path: Path) -> Witness:
     except InputError:
         raise
     except (SafetensorError, LookupError, TypeError, ValueError) as error:
-        raise InputError(
+        fault = (
             f"{path} is damaged, or save_witness did not write it. Restore it, or delete it to "
             "convert without a witness."
-        ) from error
+        )
+        raise InputError(misnamed(path, "a safetensors file") or fault) from error
 
 
 @contextmanager

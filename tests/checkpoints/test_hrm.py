@@ -265,3 +265,7 @@ def test_the_demo_run_learns_and_converts(cli, tmp_path, out):
     record = cli("convert", "--ckpt_path", tmp_path / "demo", "--out_dir", out, "--json").json
     assert record["epoch"] == 2
     assert answer(out, "<question><direct>2026</question>") == "6202</answer>"
+
+
+def test_no_other_config_is_taken_for_it(convert, export):
+    assert "Leave out --hf-config" in convert("--hf-config", export, status=2).err

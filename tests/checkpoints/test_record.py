@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorkiln.checkpoints.export import json_file
 from tensorkiln.checkpoints.record import checks_of, read_conversion, warnings_of
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.fingerprint import digest_file
 from tests.checkpoints.runs import contents, read_json
 
 # Never write it again: it stands for what users have stored.
@@ -32,6 +34,25 @@ def test_a_release_of_0_1_0_stays_fresh(again):
     assert again("--dry-run").json["state"] == "fresh"
     assert not again("--recheck").json["converted"]
     assert contents(RELEASE) == contents(SAMPLE / RELEASE)
+
+
+@pytest.mark.parametrize(
+    ("changes", "state"),
+    [
+        ({"do_sample": True}, "stale"),
+        ({"max_new_tokens": 7}, "stale"),
+        ({"do_sample": False, "top_k": 50}, "fresh"),
+        ({"num_beams": 4, "architectures": ["LlamaForSequenceClassification"]}, "fresh"),
+    ],
+)
+def test_a_release_of_0_1_0_is_stale_only_if_it_hid_generation_settings(again, changes, state):
+    """That version wrote the same generation_config.json whatever config.json said."""
+    for path in (Path("config/config.json"), RELEASE / "config.json"):
+        path.write_bytes(content := json_file(read_json(path) | changes))
+    files = RECORD["files"] | {path.name: {"bytes": len(content), "xxh3_128": digest_file(path)}}
+    (RELEASE / "conversion.json").write_text(json.dumps(RECORD | {"files": files}))
+    found = again("--dry-run").json
+    assert (found["state"], "hides the generation" in found["reason"]) == (state, state == "stale")
 
 
 def test_todays_release_has_the_same_files_and_keys(again):

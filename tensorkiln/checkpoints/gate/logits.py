@@ -103,7 +103,7 @@ def _compare(export: Export, witness: Witness, name: str) -> Check:
     limit = _RELATIVE_LOGIT_TOLERANCE * largest_magnitude(expected)
     if witness.precision != "float32":
         error = min(error, (output - expected).square().mean().sqrt().nan_to_num(error).item())
-        limit = _RELATIVE_RMS_TOLERANCE[witness.precision] * expected.std().item()
+        limit = _RELATIVE_RMS_TOLERANCE[witness.precision] * expected.std(correction=0).item()
     detail = f"off {name} by {error:.3g} (it ran in {witness.precision})"
     if not limit:
         return Check("logits", False, "the witness's output is constant, so it shows nothing")

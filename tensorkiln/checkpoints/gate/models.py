@@ -136,7 +136,8 @@ def _initialise_buffers(model: Any) -> None:
 def _fill_diffusers(model: Any, state: State, dtype: str) -> tuple[Any, Report]:
     own = model.state_dict()
     misshapen = {name for name in own.keys() & state.keys() if own[name].shape != state[name].shape}
-    # As in `from_pretrained`, which takes no lazy weights. The list has no public name.
+    # diffusers shows this list only through `from_pretrained`, which would read every weight into
+    # memory. Here it decides no value, only the warning of what the release rounds.
     exact = set(getattr(model, "_keep_in_fp32_modules", None) or ())
 
     def cast(name: str, one: Tensor) -> Tensor:

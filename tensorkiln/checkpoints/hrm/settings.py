@@ -20,6 +20,7 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing
 
+EPOCH_PREFIX = "fsdp2_epoch_"
 CONFIG, METADATA = "all_config.yaml", "train_metadata.yaml"
 _HARMLESS = {"bp_warmup_ratio", "bp_min_steps", "max_bp_steps"}
 

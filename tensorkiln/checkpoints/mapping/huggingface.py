@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tensorkiln.checkpoints.export import Export
+from tensorkiln.checkpoints.hrm import adapter as hrm
+from tensorkiln.checkpoints.hrm.settings import CONFIG, EPOCH_PREFIX
 from tensorkiln.checkpoints.mapping import torchtitan
 from tensorkiln.checkpoints.mapping.lora import Merged, merge
 from tensorkiln.checkpoints.mapping.lora_config import read_lora_config
 from tensorkiln.checkpoints.mapping.model_files import read_config, release_files
-from tensorkiln.checkpoints.mapping.state_dicts import HEAD, model_state
+from tensorkiln.checkpoints.mapping.state_dicts import HEAD, embedding_among, model_state
 from tensorkiln.checkpoints.readers.stored import Index, Weight, stored_in
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import SourceFiles
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import Dtype
 
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.weight$")
 # Many models keep these in float32: rounded, a router would choose other experts.
 _KEPT_IN_FLOAT32 = re.compile(
     r"\.(gate\.weight|e_score_correction_bias|expert_bias|dt_bias|A_log|sinks)$"
@@ -25,6 +26,11 @@ _KEPT_IN_FLOAT32 = re.compile(
 
 
 def adapt(folder: Path, index: Index, settings: ExportSettings, sources: SourceFiles) -> Export:
+    if any(key.endswith(hrm.BUFFER) for key in index):
+        raise InputError(
+            f"{folder} is of an HRM-Text run, whose config is made from the run's settings. Leave "
+            f"out --hf-config, and keep the folder's name {EPOCH_PREFIX}<N> and {CONFIG} beside it."
+        )
     state = model_state(folder, index, settings.use_ema)
     lora = read_lora_config(folder, state.weights, sources)
     path, config = read_config(folder, settings, sources, lora.base_folder if lora else None)
@@ -55,7 +61,7 @@ def adapt(folder: Path, index: Index, settings: ExportSettings, sources: SourceF
         weights, dropped["computed from the config"] = torchtitan.rename(path, config, weights)
 
     tied = []
-    if config.get("tie_word_embeddings") and HEAD in weights and (name := _embedding(weights)):
+    if config.get("tie_word_embeddings") and HEAD in weights and (name := embedding_among(weights)):
         head, embedding = weights.pop(HEAD), weights[name]
         tied.append((state.raw.get(head.key, head), state.raw.get(embedding.key, embedding)))
         if head.key in state.raw and embedding.key not in state.raw:  # one parameter, one EMA
@@ -82,11 +88,6 @@ def _default_dtype(config: dict[str, Any], weights: dict[str, Weight]) -> Any:
     return config.get("dtype") or config.get("torch_dtype") or largest.dtype
 
 
-def _embedding(weights: dict[str, Weight]) -> str | None:
-    names = list(filter(_EMBEDDING.search, weights))
-    return names[0] if len(names) == 1 else None
-
-
 def _may_have_a_tied_head(config: dict[str, Any]) -> bool:
     """Configs leave out a key that has its class's default, and for many classes that is true."""
     [name, *_] = config.get("architectures") or ["CausalLM"]
@@ -96,7 +97,7 @@ def _may_have_a_tied_head(config: dict[str, Any]) -> bool:
 
 def _untie(weights: dict[str, Weight], merged: Merged) -> bool:
     """Give the head its own tensor, where the adapter has changed it or the embedding."""
-    embedding = _embedding(weights)
+    embedding = embedding_among(weights)
     if embedding is None or merged.changed.isdisjoint((HEAD, embedding)):
         return False
     for tensors in (weights, merged.lora.base):

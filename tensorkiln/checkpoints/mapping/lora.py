@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.checkpoints.export import Lora
 from tensorkiln.checkpoints.mapping.lora_config import FACTOR, PEFT, LoraConfig
-from tensorkiln.checkpoints.mapping.state_dicts import HEAD
+from tensorkiln.checkpoints.mapping.state_dicts import HEAD, embedding_among
 from tensorkiln.checkpoints.readers.stored import DerivedTensor, Index, Weight
 from tensorkiln.checkpoints.readers.unsharded import read_model
 from tensorkiln.checkpoints.sources import SourceFiles
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 _FROZEN = re.compile(r"\.(base_layer|original_module)(?=\.)")
-_EMBEDDING = re.compile(r".*\b(embed_tokens|wte)\.weight")
+_HEADS = (HEAD, "embed_out.weight")  # GPT-NeoX's, before transformers 5
 
 Factors = dict[str, Weight]
 """By the end of peft's name for each: `A`, `B`, `embedding_A`, `magnitude_vector`."""
@@ -61,9 +61,8 @@ def merge(
         saved[name].key for name in trained if saved.get(name, trained[name]) != trained[name]
     ]
     base = original | trained
-    if HEAD.removesuffix(".weight") in modules and HEAD not in base:  # a tied head is not saved
-        for name in filter(_EMBEDDING.fullmatch, original):
-            base[HEAD] = original[name]
+    if HEAD in adapted and (embedding := embedding_among(original)):
+        base.setdefault(HEAD, original[embedding])  # a tied head is not saved
     if absent := [module for module in modules if f"{module}.weight" not in base]:
         raise InputError(
             f"{model} has no weights for {some(absent)}, which the LoRA in {folder} adapts. Give "
@@ -86,10 +85,11 @@ def _resized(
     path = config.base_folder and sources.first([config.base_folder / "config.json"])
     base = sources.read_mapping(path) if path else {}
     size = (base.get("text_config") or base).get("vocab_size")
+    names = {*_HEADS, embedding_among(weights)}
     return {
         name: weight
         for name, weight in weights.items()
-        if (name == HEAD or _EMBEDDING.fullmatch(name)) and size not in (None, weight.shape[0])
+        if name in names and size not in (None, weight.shape[0])
     }
 
 

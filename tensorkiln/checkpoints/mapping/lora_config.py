@@ -13,7 +13,8 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing, some
 
-FILES = ("adapter_config.json", "lora_train_meta.json")
+# peft's own file, where peft and where older versions of verl put it; then verl's summary.
+FILES = ("adapter_config.json", "lora_adapter/adapter_config.json", "lora_train_meta.json")
 PEFT = "base_model.model."
 FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<kind>[ABab]|embedding_[AB]|magnitude_vector)"
@@ -28,7 +29,9 @@ _NOT_MERGED = (
 _FACTORS_ONLY = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-class LoraConfig(BaseModel):
+class LoraConfig(BaseModel, strict=True, allow_inf_nan=False):
+    """Strict, since peft would read "false" as true, and fail on "16"."""
+
     path: Path
     written: dict[str, Any]
     peft_type: Literal["LORA"] = "LORA"

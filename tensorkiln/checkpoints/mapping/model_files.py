@@ -21,7 +21,7 @@ from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing, some
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # What a model's folder holds beside documentation.
 _MODEL_FILE = re.compile(
     r"[^.].*\.(py|json|jinja|model|tiktoken|safetensors|bin|pt|gguf)|additional_chat_templates"
@@ -29,16 +29,18 @@ _MODEL_FILE = re.compile(
 _GENERATION_DEFAULTS: dict[str, object] = {
     **dict.fromkeys(["decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"]),
     **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"]),
-    "do_sample": False,
-    "temperature": 1,
+    **dict.fromkeys(["max_new_tokens", "min_new_tokens", "stop_strings", "sequence_bias"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "min_p", "top_h", "penalty_alpha"]),
+    **dict.fromkeys(["do_sample", "early_stopping", "remove_invalid_values"], False),
+    **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "diversity_penalty"], 0),
+    **dict.fromkeys(["temperature", "top_p", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences"], 1),
+    **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty", "length_penalty"], 1),
     "top_k": 50,
-    "top_p": 1,
-    "num_beams": 1,
-    "min_length": 0,
     "max_length": 20,
-    "no_repeat_ngram_size": 0,
-    "repetition_penalty": 1,
 }
+_NEVER_GENERATING = ("Classification", "MaskedLM", "MultipleChoice", "EncoderModel")
 
 
 class _Config(BaseModel, strict=True):
@@ -111,28 +113,24 @@ def release_files(
 
     if classes := config.get("architectures"):  # FSDP2 renames the class of what it wraps
         config["architectures"] = [name.removeprefix("FSDP") for name in classes]
-    own = next(filter(_has_tokenizer, surroundings(folder)), None)
-    given = settings.hf_config is not None
-    files = _tokenizer(path.parent if given else own or path.parent, config, settings, sources)
+    in_run = [place / name for place in surroundings(folder) for name in VOCABULARY_FILES]
+    named = settings.hf_config or settings.tokenizer_path
+    beside = path if named else sources.first(in_run) or path
+    files = _tokenizer(beside.parent, config, settings, sources)
     if not files:
         notes.append(f"There is no tokenizer beside {path.name}; --tokenizer-path adds one.")
-    if given and own and not settings.tokenizer_path and not own.samefile(path.parent):
+    own = next((file.parent for file in in_run if file.is_file()), None)
+    if own and not settings.tokenizer_path and not own.samefile(beside.parent):
         notes.append(f"The tokenizer in {own.name} is not used; --tokenizer-path takes it.")
-    for name in PROCESSOR_FILES:
-        if is_present(path.parent / name):
-            files[name] = sources.read(path.parent / name)
+    files |= sources.read_present(path.parent, PROCESSOR_FILES)
     files[CONFIG] = json_file(config)
     if (generation := _generation_config(path.parent, config, sources)) is not None:
-        files["generation_config.json"] = json_file(generation)
+        files[GENERATION_CONFIG] = json_file(generation)
     others = names_in(settings.hf_config) if settings.hf_config else []
     unread = [n for n in others if not sources.has_read(path.parent / n) and n not in files]
     if left_out := list(filter(_MODEL_FILE.fullmatch, unread)):
         notes.append(f"The release does not take {some(left_out, 20)} from --hf-config.")
     return files, notes
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
 def _tokenizer(
@@ -154,9 +152,12 @@ def _tokenizer(
 def _generation_config(
     folder: Path, config: dict[str, Any], sources: SourceFiles
 ) -> dict[str, Any] | None:
-    if is_present(path := folder / "generation_config.json"):
+    if path := sources.first([folder / GENERATION_CONFIG]):
         return sources.read_mapping(path)
     both = (config.get("text_config") or {}) | config
-    if any(both.get(key) not in (None, usual) for key, usual in _GENERATION_DEFAULTS.items()):
+    [name, *_] = config.get("architectures") or [""]
+    if not name.endswith(_NEVER_GENERATING) and any(
+        both.get(key) not in (None, usual) for key, usual in _GENERATION_DEFAULTS.items()
+    ):
         return None  # transformers reads them from config.json only where this file is absent
     return {key: both.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}

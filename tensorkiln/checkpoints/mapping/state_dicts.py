@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tensorkiln.core.files.headers import FLOATS
 from tensorkiln.core.wording import some
 
 HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.weight$")
 _OPTIMIZER = re.compile(r"(^|\.)optim(izers?)?(_state(_dict)?)?\.")
 _OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(?P<parameter>.+)\.(?P<kind>\w+)$")
 _EMA = re.compile(r"(?<![a-z])(ema|averaged)(?![a-z])", re.IGNORECASE)
@@ -32,6 +34,12 @@ class ModelState:
     dropped: dict[str, list[str]]
     uses_ema: bool
     notes: list[str]
+
+
+def embedding_among(names: Iterable[str]) -> str | None:
+    """The name of the input embedding, where only one can be it."""
+    found = list(filter(_EMBEDDING.search, names))
+    return found[0] if len(found) == 1 else None
 
 
 def model_state(folder: Path, index: Index, use_ema: bool | None) -> ModelState:

@@ -103,8 +103,13 @@ def _split(path: Path, part: str, fused: Weight, heads: Heads) -> Iterator[tuple
     """Its rows are groups, and each group has a range for each of the tensors."""
     width = fused.shape[-1]
     if part == "feed_forward.w13":
-        half = prod(fused.shape[:-1]) // 2
-        groups, sizes = 1, {"feed_forward.w1": half, "feed_forward.w3": half}
+        # torchtitan has also had the two interleaved, and the reference would not notice.
+        if fused.shape[:-2] != (2,):
+            raise InputError(
+                f"{fused.key} is {list(fused.shape)}, and only [2, hidden, width] says which rows "
+                "are the gate's. Export the model with torchtitan."
+            )
+        groups, sizes = 1, dict.fromkeys(("feed_forward.w1", "feed_forward.w3"), fused.shape[1])
     elif part == "attention.wqkv":
         groups, sizes = heads.keys, {"attention.wq": heads.queries // heads.keys * heads.width}
         sizes |= dict.fromkeys(("attention.wk", "attention.wv"), heads.width)

@@ -67,9 +67,15 @@ def read_index(folder: Path, sources: SourceFiles) -> Index:
             f"{folder} has {some(split, 2)}, so the model is split by tensor, pipeline or expert "
             "parallelism. Only ZeRO's sharding is read. Export it with its training code."
         )
+    if (folder / "offloaded_tensors").is_dir():
+        raise InputError(
+            f"{folder} has master weights that were offloaded to NVMe, which are not read. Call "
+            'the engine\'s save_16bit_model(FOLDER, "checkpoint.pt"), and convert that folder.'
+        )
     with expecting(folder, "DeepSpeed"):
         optimizers = _optimizers(folder, names, sources)
-        stage = optimizers[0]["zero_stage"]
+        # ZeRO 1 in bfloat16 with float32 gradients has an optimizer that records no stage.
+        stage = optimizers[0].get("zero_stage", 1)
         stage = stage.arguments[0] if isinstance(stage, Placeholder) else stage
         ranks = [f"zero_pp_rank_{rank}_{_ONE_MODEL}" for rank in range(len(optimizers))]
         files = ranks if stage == 3 else [_ONE_MODEL]
@@ -132,9 +138,13 @@ def _stages_1_and_2(
 ) -> Iterator[StoredTensor]:
     """Each group's parameters lie end to end, and that vector is cut among the ranks."""
     [model] = models
-    for name, frozen in (model.get("frozen_param_fragments") or {}).items():
-        require_tensor(folder, name, frozen)
-        yield frozen.whole(name)
+    # Stage 1 does not list its frozen parameters: they are those that have no master.
+    elsewhere = {*model["shared_params"], *model["buffer_names"]}.union(*model["param_shapes"])
+    frozen = {name: one for name, one in model["module"].items() if name not in elsewhere}
+    for name, one in (model.get("frozen_param_fragments") or frozen).items():
+        require_tensor(folder, name, one)
+        if isinstance(one, SavedTensor):
+            yield one.whole(name)
     paddings = optimizers[0].get("param_alignment_paddings")
     for group, shapes in enumerate(model["param_shapes"]):
         vector = _Vector([one["single_partition_of_fp32_groups"][group] for one in optimizers])

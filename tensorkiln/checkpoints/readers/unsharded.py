@@ -48,8 +48,8 @@ def read_file(path: Path, sources: SourceFiles) -> Index:
 
 
 def _nested(file: Path, value: Any, path: tuple[str, ...]) -> Iterator[StoredTensor]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
+    if isinstance(value, dict | list | tuple):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _nested(file, inner, (*path, str(key)))
     elif isinstance(value, SavedTensor):
         yield value.whole(*path or ("tensor",))

@@ -1,6 +1,7 @@
 """The oracle is the unmerged model in peft."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tensorkiln import save_witness
 from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.checkpoints.mapping import lora_config
 from tests.checkpoints.runs import failed, tiny_llama, weights
-from tests.checkpoints.trainers.helpers import IDS, edit_json, logits_check
+from tests.checkpoints.trainers.helpers import IDS, edit_json, error_of_release, logits_check
 
 STEP = Path("run/checkpoint-5")
 ADAPTER = STEP / "adapter_config.json"
@@ -99,18 +100,24 @@ def test_a_head_that_is_tied_by_its_classs_default(release):
     assert_same(AutoModelForCausalLM.from_pretrained("out"), live)
 
 
-def test_a_kept_adapter_has_the_added_tokens(release):
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "bloom"])
+def test_a_kept_adapter_has_the_added_tokens(release, kind):
     def enlarged():
         model = AutoModelForCausalLM.from_pretrained("base")
         model.resize_token_embeddings(35)
         return model
 
-    base_model("plain").save_pretrained("base")
+    sizes = {"vocab_size": 31, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=8)
+    AutoModelForCausalLM.from_config(config).save_pretrained("base")
     with torch.no_grad():
         (base := enlarged()).get_input_embeddings().weight[31:].normal_()
-    live = train(whole=True, base=base)
+        base.get_output_embeddings().weight[31:].normal_()
+    live = train(whole=True, base=base, target_modules=["q_proj", "query_key_value"])
     assert "leaves out the checkpoint's base weights" in release("--lora=keep").err
-    assert_same(PeftModel.from_pretrained(enlarged(), "out"), live)
+    kept = PeftModel.from_pretrained(enlarged(), "out")
+    assert_same(kept, live)
+    assert kept.get_input_embeddings().weight.equal(live.get_input_embeddings().weight)
 
 
 def test_a_run_of_the_real_trainer_needs_no_flag(release):
@@ -147,6 +154,8 @@ def test_a_wrong_alpha_in_the_file_is_caught_by_the_witness(release):
     ("changes", "said"),
     [
         ({"lora_alpha": None}, "lora_alpha"),
+        ({"lora_alpha": True}, "lora_alpha"),
+        ({"use_rslora": "false"}, "use_rslora"),
         ({"r": 4}, "the rank 4, and the checkpoint has 2"),
         ({"use_dora": True}, "lora_magnitude_vector"),
         ({"layer_replication": [[0, 2]]}, "'layer_replication', which is not merged"),
@@ -164,6 +173,8 @@ def test_what_is_missing_is_never_guessed(release):
     train()
     Path("config/model.safetensors").unlink()
     assert "has only a LoRA adapter" in release(status=2).err
+    ADAPTER.write_text('{"r": 2}')
+    assert "lora_alpha" in release(status=2).err
     ADAPTER.unlink()
     assert "its alpha is not in the tensors" in release(status=2).err
 
@@ -179,6 +190,14 @@ def test_another_base_makes_it_stale(release):
 def test_verls_own_record_of_alpha_serves_peft_too(saved_by, release):
     saved_by("verl-lora")
     assert logits_check(release("--lora=keep"))["passed"]
+
+
+def test_older_verl_keeps_alpha_in_a_subfolder(saved_by, release):
+    saved_by("verl-lora")
+    actor = Path("run/global_step_2/actor")
+    os.renames(actor / "lora_train_meta.json", actor / "lora_adapter/adapter_config.json")
+    release("--verify=load")
+    assert error_of_release() < 1e-5
 
 
 def test_the_flag_is_not_passed_over(saved_by, release):

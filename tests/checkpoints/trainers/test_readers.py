@@ -9,8 +9,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
 
 from tensorkiln.checkpoints.readers import deepspeed
+from tensorkiln.checkpoints.readers.archive import read_archives
 from tensorkiln.checkpoints.readers.tensors import read_tensor
 from tensorkiln.checkpoints.readers.unsharded import read_file
 from tensorkiln.checkpoints.sources import SourceFiles
@@ -85,7 +87,7 @@ def test_deepspeeds_optimizers_must_be_at_one_step(tmp_path):
     for number, step in enumerate([2, 2, 1]):
         state = {"state": {0: {"step": torch.tensor(float(step))}}}
         torch.save({"optimizer_state_dict": state}, tmp_path / f"{number}.pt")
-        [saved] = deepspeed.read_archives(tmp_path, [f"{number}.pt"], SourceFiles())
+        [saved] = read_archives(tmp_path, [f"{number}.pt"], SourceFiles())
         counts.append(deepspeed._steps(saved))
     assert counts[0] == counts[1] != counts[2]
 
@@ -123,6 +125,50 @@ def test_deepspeed_under_the_trainer(saved_by, release):
     Path("run/checkpoint-3").mkdir()
     assert "Passing over run/checkpoint-3" in release("--verify=load").err
     assert error_of_release() < 1e-5
+
+
+def test_zero_1_lists_no_frozen_parameters_and_may_record_no_stage(saved_by, release, monkeypatch):
+    """ZeRO 2's files, less what stage 1 and its bfloat16 optimizer leave out."""
+
+    def as_stage_1(*given):
+        for state in (states := read_archives(*given)):
+            state.update(frozen_param_fragments=None, frozen_param_shapes=None)
+            state.get("optimizer_state_dict", {}).pop("zero_stage", None)
+        return states
+
+    saved_by("deepspeed-2-lora")
+    monkeypatch.setattr(deepspeed, "read_archives", as_stage_1)
+    release("--verify=load")
+    assert error_of_release() < 1e-5
+
+
+def test_weights_offloaded_to_nvme_are_refused(saved_by, release):
+    saved_by("deepspeed-3")
+    Path("run/global_step2/offloaded_tensors").mkdir()
+    assert "offloaded to NVMe" in release(status=2).err
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "actor/huggingface/generation_config.json",
+        "actor/huggingface/tokenizer.json",
+        "tokenizer.json",
+    ],
+)
+def test_a_file_that_the_run_gains_makes_the_release_stale(saved_by, release, name):
+    saved_by("verl")
+    release("--verify=load")
+    text = Tokenizer(models.WordLevel({"a": 0}, "a")).to_str() if "tokenizer" in name else "{}"
+    Path("run/global_step_2", name).write_text(text)
+    assert release("--verify=load", "--dry-run").json["state"] == "stale"
+
+
+def test_weights_in_a_list_are_named_as_unused(saved_by, release):
+    saved_by("accelerate-full")
+    state = torch.load(file := Path("run/checkpoint-2/pytorch_model_fsdp.bin"))
+    torch.save({"model": state, "ema": {"shadow_params": [*state.values()]}}, file)
+    assert "under 'ema' are not used" in release("--verify=load").err
 
 
 def test_a_model_split_by_tensor_parallelism_is_refused(saved_by, release):

@@ -82,6 +82,14 @@ def test_a_config_that_does_not_fit(saved_by, release, changes, said):
     assert said in release(status=2).err
 
 
+@pytest.mark.parametrize("shape", [(-1, 2, 16), (-1, 16)])
+def test_an_interleaved_gate_is_not_taken_for_two_halves(saved_by, release, shape):
+    name = "layers.0.feed_forward.w13.weight"
+    saved_by("torchtitan-llama")
+    resave(lambda state: state | {name: state[name].transpose(0, 1).reshape(shape)})
+    assert "which rows are the gate's" in release(status=2).err
+
+
 def test_its_ema(saved_by, release):
     def with_ema(state):
         weights = {name: one for name, one in state.items() if name.endswith(".weight")}
