@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorkiln.checkpoints.convert import rehearse
 from tensorkiln.checkpoints.families import family_of
 from tensorkiln.checkpoints.mapping import lora_config
-from tensorkiln.checkpoints.mapping.model_files import CONFIG
+from tensorkiln.checkpoints.mapping.model_files import SMALL_FILES
 from tensorkiln.checkpoints.plan import plan
 from tensorkiln.checkpoints.readers.stored import NotWholeError
 from tensorkiln.checkpoints.readers.table import read_index
@@ -28,7 +28,7 @@ from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.status import State, Status
 from tensorkiln.core.wording import listing
 
-_BESIDE = (WITNESS, CONFIG, *lora_config.FILES)
+_BESIDE = (WITNESS, *SMALL_FILES, *lora_config.FILES)
 _SLUG = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 
 

@@ -13,6 +13,7 @@ from tensorkiln.checkpoints.sources import SourceFiles, is_present, names_in
 from tensorkiln.checkpoints.tokenizer import (
     PROCESSOR_FILES,
     TOKENIZER,
+    TOKENIZER_FILES,
     VOCABULARY_FILES,
     parse_tokenizer,
     read_tokenizer_files,
@@ -22,6 +23,7 @@ from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing, some
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
 # What a model's folder holds beside documentation.
 _MODEL_FILE = re.compile(
     r"[^.].*\.(py|json|jinja|model|tiktoken|safetensors|bin|pt|gguf)|additional_chat_templates"

@@ -51,7 +51,7 @@ class _Vector:
 def why_unsaved(folder: Path, names: list[str]) -> str | None:
     """DeepSpeed names a step in `latest` once every rank has saved it."""
     latest = folder.parent / "latest"
-    tag = latest.read_text(errors="replace").strip() if latest.is_file() else folder.name
+    tag = latest.read_text("utf-8-sig", "replace").strip() if latest.is_file() else folder.name
     if not progress_of(tag).is_before(progress_of(folder.name)):
         return None
     return (
@@ -140,10 +140,9 @@ def _stages_1_and_2(
     [model] = models
     # Stage 1 does not list its frozen parameters: they are those that have no master.
     elsewhere = {*model["shared_params"], *model["buffer_names"]}.union(*model["param_shapes"])
-    frozen = {name: one for name, one in model["module"].items() if name not in elsewhere}
-    for name, one in (model.get("frozen_param_fragments") or frozen).items():
+    for name, one in model["module"].items():
         require_tensor(folder, name, one)
-        if isinstance(one, SavedTensor):
+        if isinstance(one, SavedTensor) and name not in elsewhere:
             yield one.whole(name)
     paddings = optimizers[0].get("param_alignment_paddings")
     for group, shapes in enumerate(model["param_shapes"]):

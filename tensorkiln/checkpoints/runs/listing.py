@@ -8,14 +8,13 @@ from functools import cached_property
 from pathlib import Path
 
 from tensorkiln.checkpoints.families import family_of
-from tensorkiln.checkpoints.mapping.model_files import given_config
+from tensorkiln.checkpoints.mapping.model_files import SMALL_FILES, given_config
 from tensorkiln.checkpoints.readers.table import DCP, UNSHARDED, Reader, reader_of
 from tensorkiln.checkpoints.record import RECORD
 from tensorkiln.checkpoints.runs.names import Progress, last_number, progress_of
 from tensorkiln.checkpoints.runs.places import INNER_FOLDER, STEP_FOLDER
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import names_in
-from tensorkiln.checkpoints.tokenizer import PROCESSOR_FILES, TOKENIZER_FILES
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.names import is_clutter
 from tensorkiln.core.files.paths import require_target
@@ -162,9 +161,9 @@ def newest(saved: Sequence[Checkpoint]) -> Checkpoint:
 
 def named_files(settings: ExportSettings) -> list[Path]:
     """The configs and tokenizer files that the settings point to, as far as they are there."""
-    names = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
     places = [path for path in (settings.hf_config, settings.tokenizer_path) if path]
     if settings.hf_config and (settings.hf_config / "model_index.json").is_file():
         places.append(given_config(settings.hf_config))
-    beside = [(path if path.is_dir() else path.parent) / name for path in places for name in names]
+    folders = [path if path.is_dir() else path.parent for path in places]
+    beside = [folder / name for folder in folders for name in SMALL_FILES]
     return [path for path in (*places, *beside) if path.is_file()]

@@ -179,6 +179,19 @@ def test_what_is_missing_is_never_guessed(release):
     assert "its alpha is not in the tensors" in release(status=2).err
 
 
+def test_a_second_adapter_is_refused(release):
+    model = train()
+    model.add_adapter("other", LoraConfig(r=2, target_modules=["q_proj"]))
+    save_alone({"model": model.state_dict()}, STEP / "pytorch_model_fsdp_0")
+    assert "has the adapters 'default', 'other'" in release(status=2).err
+
+
+def test_an_adapter_that_changed_its_base_is_not_kept(release):
+    train(whole=True)
+    edit_json(ADAPTER, init_lora_weights="pissa")
+    assert "fits no other copy of the model" in release("--lora=keep", status=2).err
+
+
 def test_another_base_makes_it_stale(release):
     train()
     release("--verify=load")

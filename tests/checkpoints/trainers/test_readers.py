@@ -3,6 +3,8 @@
 import argparse
 import os
 import shutil
+import zipfile
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
-from tensorkiln.checkpoints.readers import deepspeed
+from tensorkiln import KilnError
+from tensorkiln.checkpoints.readers import deepspeed, verl
 from tensorkiln.checkpoints.readers.archive import read_archives
 from tensorkiln.checkpoints.readers.tensors import read_tensor
 from tensorkiln.checkpoints.readers.unsharded import read_file
+from tensorkiln.checkpoints.series import source_files
+from tensorkiln.checkpoints.settings import SeriesSettings
 from tensorkiln.checkpoints.sources import SourceFiles
 from tests.checkpoints.runs import flip_bit
 from tests.checkpoints.test_dcp import Trap
@@ -22,6 +27,21 @@ from tests.checkpoints.trainers.helpers import FIXTURES, error_of_release
 
 ZERO = "run/global_step{}/zero_pp_rank_1_mp_rank_00_{}_states.pt"
 VERL = "run/global_step_{}/actor/model_world_size_{}_rank_{}.pt"
+
+
+@pytest.fixture
+def alter(monkeypatch):
+    """Changes what a reader finds in each file, since the trainer is not here to write it."""
+
+    def install(reader, change):
+        def read(*given):
+            for state in (states := read_archives(*given)):
+                change(state)
+            return states
+
+        monkeypatch.setattr(reader, "read_archives", read)
+
+    return install
 
 
 @pytest.mark.parametrize("name", sorted(os.listdir(FIXTURES)))
@@ -82,19 +102,51 @@ def test_verls_ranks_must_be_at_one_step(saved_by, release):
     assert "rank_1.pt is of step 1" in release(status=2).err
 
 
-def test_deepspeeds_optimizers_must_be_at_one_step(tmp_path):
-    counts = []
-    for number, step in enumerate([2, 2, 1]):
-        state = {"state": {0: {"step": torch.tensor(float(step))}}}
-        torch.save({"optimizer_state_dict": state}, tmp_path / f"{number}.pt")
-        [saved] = read_archives(tmp_path, [f"{number}.pt"], SourceFiles())
-        counts.append(deepspeed._steps(saved))
-    assert counts[0] == counts[1] != counts[2]
+def test_deepspeeds_optimizers_must_be_at_one_step(saved_by, release, alter):
+    def add_step(state):
+        inner = {"state": {0: {"step": next(counts)}}}
+        state.get("optimizer_state_dict", {})["optimizer_state_dict"] = inner
+
+    saved_by("deepspeed-3")
+    torch.save([torch.tensor(step) for step in (2.0, 2.0, 1.0)], "steps.pt")
+    [[two, two_again, one]] = read_archives(Path(), ["steps.pt"], SourceFiles())
+    alter(deepspeed, add_step)
+    counts = cycle([two, two_again, one])
+    assert "the optimizer's step differs" in release(status=2).err
+    counts = cycle([two, two_again])
+    release("--verify=load")
 
 
-def test_a_save_in_progress_is_passed_over(saved_by, release):
+@pytest.mark.parametrize("name", ["deepspeed-2", "deepspeed-3"])
+def test_master_weights_of_a_larger_model_are_refused(saved_by, release, alter, name):
+    saved_by(name)
+    alter(deepspeed, lambda state: "module" in state and state["param_shapes"][-1].popitem())
+    assert "values too many" in release(status=2).err
+
+
+def test_a_tensor_that_verl_split_twice_is_refused(saved_by, release, alter):
+    def split_twice(state):
+        spec = state["model.norm.weight"].spec.state
+        spec["placements"] = spec["placements"][-1:] * 2
+
+    saved_by("verl-hybrid")
+    alter(verl, split_twice)
+    assert "only FSDP's own sharding is read" in release(status=2).err
+
+
+def test_a_save_that_verl_has_not_finished_is_passed_over(saved_by, release):
+    saved_by("verl")
+    Path("run/global_step_2/actor/fsdp_config.json").unlink()
+    shutil.rmtree("run/global_step_2/actor/huggingface")
+    outcome = release("--verify=load")
+    assert outcome.json["epoch"] == 1
+    assert "actor: it has no fsdp_config.json" in outcome.err
+
+
+@pytest.mark.parametrize("tag", [b"global_step1", b"\xef\xbb\xbfglobal_step1\r\n"])
+def test_a_save_in_progress_is_passed_over(saved_by, release, tag):
     saved_by("deepspeed-2")
-    Path("run/latest").write_text("global_step1")
+    Path("run/latest").write_bytes(tag)
     outcome = release("--verify=load")
     assert outcome.json["epoch"] == 1
     assert "Passing over run/global_step2: run/latest names global_step1" in outcome.err
@@ -127,17 +179,13 @@ def test_deepspeed_under_the_trainer(saved_by, release):
     assert error_of_release() < 1e-5
 
 
-def test_zero_1_lists_no_frozen_parameters_and_may_record_no_stage(saved_by, release, monkeypatch):
-    """ZeRO 2's files, less what stage 1 and its bfloat16 optimizer leave out."""
-
-    def as_stage_1(*given):
-        for state in (states := read_archives(*given)):
-            state.update(frozen_param_fragments=None, frozen_param_shapes=None)
-            state.get("optimizer_state_dict", {}).pop("zero_stage", None)
-        return states
+def test_zero_1_lists_no_frozen_parameters_and_may_record_no_stage(saved_by, release, alter):
+    def as_stage_1(state):
+        state.update(frozen_param_fragments=None, frozen_param_shapes=None)
+        state.get("optimizer_state_dict", {}).pop("zero_stage", None)
 
     saved_by("deepspeed-2-lora")
-    monkeypatch.setattr(deepspeed, "read_archives", as_stage_1)
+    alter(deepspeed, as_stage_1)
     release("--verify=load")
     assert error_of_release() < 1e-5
 
@@ -160,8 +208,10 @@ def test_a_file_that_the_run_gains_makes_the_release_stale(saved_by, release, na
     saved_by("verl")
     release("--verify=load")
     text = Tokenizer(models.WordLevel({"a": 0}, "a")).to_str() if "tokenizer" in name else "{}"
-    Path("run/global_step_2", name).write_text(text)
+    (file := Path("run/global_step_2", name)).write_text(text)
     assert release("--verify=load", "--dry-run").json["state"] == "stale"
+    watched = source_files(SeriesSettings(ckpt_path="run", out_dir="releases"))
+    assert any(map(file.samefile, watched))
 
 
 def test_weights_in_a_list_are_named_as_unused(saved_by, release):
@@ -182,6 +232,18 @@ def test_a_pickle_runs_no_code(tmp_path):
     torch.save({"model": {"a.weight": torch.ones(2)}} | others, tmp_path / "checkpoint.pt")
     assert list(read_file(tmp_path / "checkpoint.pt", SourceFiles())) == ["model.a.weight"]
     assert not (tmp_path / "sprung").exists()
+
+
+def test_a_tensor_may_not_reach_past_its_values(tmp_path):
+    torch.save({"a.weight": torch.ones(4)}, tmp_path / "whole.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "whole.pt") as whole,
+        zipfile.ZipFile(tmp_path / "short.pt", "w") as short,
+    ):
+        for name in whole.namelist():
+            short.writestr(name, whole.read(name)[: 12 if name.endswith("data/0") else None])
+    with pytest.raises(KilnError, match="a tensor lies outside"):
+        read_file(tmp_path / "short.pt", SourceFiles())
 
 
 @given(

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from diffusers import FluxTransformer2DModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tensorkiln import KilnError, save_witness
 from tensorkiln.checkpoints.gate.lazy import LazyTensor
@@ -14,6 +14,7 @@ from tensorkiln.checkpoints.gate.models import fill, written
 from tensorkiln.checkpoints.hrm.demo import save_alone
 from tensorkiln.checkpoints.witness import read_witness
 from tests.checkpoints.runs import failed, same_tensors, weights
+from tests.checkpoints.test_preflight import LFS_POINTER
 from tests.checkpoints.trainers.helpers import IDS, edit_json, logits_check
 from tests.training.pipelines import make_denoiser
 
@@ -53,14 +54,14 @@ def test_any_model_passes_under_the_names_that_it_saves(release, kind, head, mor
     assert all(isinstance(one, LazyTensor) for one in model.parameters())
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(
     "fault",
     [{"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}}, {"hidden_act": "tanh"}],
 )
 def test_a_wrong_config_is_caught(release, fault, precision):
     model = train()
-    with torch.autocast("cpu", enabled=precision == "bfloat16"):
+    with torch.autocast("cpu", getattr(torch, precision), enabled=precision != "float32"):
         save_witness(STEP, lambda **inputs: model(**inputs).logits.float(), input_ids=IDS)
     check = logits_check(release("--dtype=bfloat16"))
     assert check["passed"]
@@ -85,6 +86,18 @@ def test_an_ema_is_held_by_the_raw_weights(release):
     save_witness("run/step-2", model, input_ids=IDS)
     assert "in the EMA's place" in logits_check(release("--ckpt-use-ema=true"))["detail"]
     assert same_tensors(weights(Path("out")), ema)
+    edit_json("config/config.json", hidden_act="tanh")
+    assert set(failed(release("--ckpt-use-ema=true", status=1))) == {"logits"}
+
+
+def test_only_padding_may_differ(release):
+    model, mask = train(), torch.ones_like(IDS)
+    mask[0, 8:] = 0
+    logits = model(IDS, attention_mask=mask).logits.detach()
+    for position, status in [(8, 0), (7, 1)]:
+        logits[0, position] += 1
+        save_witness(STEP, lambda **_: logits, input_ids=IDS, attention_mask=mask)
+        assert logits_check(release(status=status))["passed"] == (status == 0)
 
 
 def test_it_leaves_training_as_it_was(release):
@@ -105,8 +118,16 @@ def test_one_that_cannot_serve_is_named(release):
         save_witness(STEP, model, input_ids=[IDS])
     save_witness(STEP, lambda tokens: model(tokens), tokens=IDS)
     assert "fails on the witness's inputs" in failed(release(status=1))["logits"]["detail"]
-    os.truncate(STEP / "witness.safetensors", 200)
-    assert "witness.safetensors is damaged" in release("--dry-run", status=2).err
+    save_witness(STEP, lambda **_: torch.zeros(2, 12, 31), input_ids=IDS)
+    assert "is constant" in failed(release(status=1))["logits"]["detail"]
+    file = STEP / "witness.safetensors"
+    for spoil, said in [
+        (lambda: os.truncate(file, 200), "witness.safetensors is damaged"),
+        (lambda: save_file({"output": IDS}, file), "save_witness did not write it"),
+        (lambda: file.write_text(LFS_POINTER), "it is a Git LFS pointer"),
+    ]:
+        spoil()
+        assert said in release("--dry-run", status=2).err
 
 
 def test_a_diffusers_transformer(release):
