@@ -16,6 +16,7 @@ from tensorkiln.text.encoder import TextEncoder
 from tensorkiln.text.forward import head, packed
 from tests.conversations.chats import (
     CHATS,
+    REWRITING,
     SYSTEM,
     TOOLS,
     VERBATIM,
@@ -174,6 +175,24 @@ def test_an_unknown_mask_stores_nothing(embed_chats, chat_model, tmp_path):
     assert "--system is not used where there is a system message: 'short', 'tools'" in run.err
 
 
+@pytest.mark.parametrize("as_files", [True, False])
+def test_tools_take_the_template_for_tools(embed_chats, chat_model, tmp_path, as_files):
+    model = shutil.copytree(chat_model(), tmp_path / "model")
+    (model / "chat_template.jinja").unlink()
+    for_tools = "{% for tool in tools %}!{% endfor %}" + REWRITING
+    tokenizer = make_tokenizer({"default": VERBATIM, "tool_use": for_tools})
+    tokenizer.save_pretrained(model, save_jinja_files=as_files)
+    rows = {"with": {"messages": CHATS["tools"], "tools": TOOLS}, "without": CHATS["short"]}
+    embed_chats(rows, model=model)
+    own, other = map(Cache(tmp_path / "cache").tensors, rows)
+    for tensors, messages, tools in ((own, CHATS["tools"], TOOLS), (other, CHATS["short"], None)):
+        expected = tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+        assert tensors["token_ids"].tolist() == expected
+    assert (
+        own["assistant_mask"].tolist()[1:] == expected_tokens(tokenizer, CHATS["tools"], TOOLS)[1]
+    )
+
+
 def test_a_default_system_message(embed_chats, tmp_path):
     embed_chats({"a": CHATS["short"][1:]}, "--system", SYSTEM["content"])
     ids = Cache(tmp_path / "cache").tensors("a")["token_ids"].tolist()
@@ -187,6 +206,7 @@ def test_a_default_system_message(embed_chats, tmp_path):
         (["--recipe", "flux2-klein"], "--padding masked"),
         (["--truncate", "prompt", "--drop-tokens", 2], "--truncate prompt or --drop-tokens 2"),
         (["--template-arguments.add_generation_prompt", "true"], "add_generation_prompt"),
+        (["--template-arguments.tools", "sky"], "cannot go with --template-arguments.tools"),
         (["--top-logprobs", 265], "has 264 tokens"),
         (["--backend", "sglang"], "--backend sglang does not take conversations"),
     ],

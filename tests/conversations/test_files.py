@@ -54,6 +54,18 @@ def test_every_spelling_gives_the_same_text():
     assert {row.source for row in found.values()} == {expected}
 
 
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_arguments_under_another_name(key):
+    given = said("assistant", "", tool_calls=[{"name": "sky", key: {"at": "Oslo"}}])
+    assert rows(jsonl(a=[given])) == {"a": {"messages": CALLING[2:3]}}
+
+
+def test_pictures_and_preferences_beside_messages_are_named(caplog):
+    read(jsonl(a={"messages": HI, "images": ["a.png"], "chosen": HI[1]}))
+    assert "the column 'images' is not used" in caplog.text
+    assert "the column 'chosen' is not used" in caplog.text
+
+
 def test_a_null_argument_in_json_is_kept():
     messages = [said("assistant", "", tool_calls=[call(at=None)])]
     assert rows(jsonl(a=messages)) == {"a": {"messages": messages}}

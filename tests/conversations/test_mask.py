@@ -175,6 +175,23 @@ def test_what_the_template_passes_over_is_named():
     assert encode(VERBATIM, messages, TOOLS).left_out == keys
 
 
+def test_the_last_thinking_is_named_if_it_goes():
+    stripping = VERBATIM.replace("m.content", "m.content.split('</think>')[-1]")
+    messages = [said("user", "a"), said("assistant", "<think>b</think>c")]
+    assert encode(stripping, messages).left_out == {"the last answer's thinking"}
+    assert not encode(stripping, messages + TWO_TURNS).left_out
+
+
+def test_thinking_under_two_keys():
+    def thought(other):
+        answer = said("assistant", "b", reasoning_content="Hm", thinking=other)
+        return written(REWRITING, [said("user", "a"), answer])
+
+    assert thought("") == thought("Hm") == "<think>\nHm\n</think>\nb<|im_end|>"
+    with pytest.raises(UnusableChat, match="message 2 has different thinking"):
+        thought("Oh")
+
+
 def test_tokens_at_the_edge_of_a_turn():
     assert token_mask("A: hi", [(0, 2), (2, 5)], [(3, 5)]).tolist() == [False, True]
     assert token_mask("<a>\n hi", [(0, 5), (5, 7)], [(4, 7)]).tolist() == [False, True]

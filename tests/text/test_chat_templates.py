@@ -96,7 +96,8 @@ def test_a_processor_with_several_templates(embed, model, tiny_model, tmp_path, 
 
 
 def test_a_word_of_the_templates_text_is_no_variable(embed):
-    assert "'think': not used" in embed(FOX, "--dry-run", "--template-arguments.think", "false").err
+    flags = ["--template-arguments.think", "false", "--template-arguments.truncation", "true"]
+    assert "'think', 'truncation': not used" in embed(FOX, "--dry-run", *flags).err
     flags = ["--template-arguments.continue_final_message", "true"]
     flags += ["--template-arguments.add_generation_prompt", "false"]
     assert "not used" not in embed(None, "--dry-run", *flags).err

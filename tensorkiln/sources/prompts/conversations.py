@@ -15,7 +15,10 @@ NAMES = ("messages", "conversations", "conversation")
 HOW = "pass --conversations, with an --out that holds no prompts"
 _FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
 # Trainers give these a meaning, so whoever has them may expect them to count.
-_UNREAD = ("completion", "documents", "chat_template_kwargs", "functions", "system_prompt")
+_UNREAD = (
+    *("completion", "documents", "chat_template_kwargs", "functions", "system_prompt"),
+    *("chosen", "rejected", "image", "images"),
+)
 ALL_NAMES = (*NAMES, *PROMPT_NAMES, "tools", "system", *_UNREAD)
 
 

@@ -17,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI, Llama, LangChain, Anthropic
 _FORM = '{"role": "user", "content": "..."}'
 
 
@@ -138,5 +139,9 @@ def _tool_call(call: object, where: str) -> Json:
             f"a tool call of {where} has no name. "
             'Write it as {"function": {"name": "...", "arguments": {...}}}.'
         )
-    arguments = {} if function.get("arguments") is None else function["arguments"]
+    keys = [key for key in _ARGUMENTS if function.get(key) is not None]
+    if len(keys) > 1:
+        raise ValueError(f"a tool call of {where} has {' and '.join(keys)}. Keep one.")
+    arguments = function[keys[0]] if keys else {}
+    function = {key: value for key, value in function.items() if key not in _ARGUMENTS[1:]}
     return {"type": "function", **outer, "function": function | {"arguments": arguments}}

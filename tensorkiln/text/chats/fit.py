@@ -45,7 +45,12 @@ def require_fit_for_chats(
     ]
     unfit += [
         f"--template-arguments.{argument}"
-        for argument in ("add_generation_prompt", "continue_final_message")
+        for argument in (
+            "add_generation_prompt",
+            "continue_final_message",
+            "tools",
+            "chat_template",
+        )
         if (asked.template_arguments or {}).get(argument)
     ]
     if unfit:

@@ -12,7 +12,13 @@ from typing import NamedTuple
 
 from tensorkiln.core.files.records import Json
 from tensorkiln.text.chats.marks import MARK, Mark, Marked, with_marks
-from tensorkiln.text.chats.template import ANSWER, QUESTION, ChatTemplate, UnusableChat
+from tensorkiln.text.chats.template import (
+    ANSWER,
+    QUESTION,
+    REASONING_KEYS,
+    ChatTemplate,
+    UnusableChat,
+)
 
 _MAX_REMEMBERED_GAPS = 1000
 _LONGEST_REMEMBERED_GAP = 1000
@@ -61,9 +67,15 @@ class SpanFinder:
                 raise _unknown(f"the chat template mixes message {number + 1} with another")
             spans.append((start, end))
 
-        left_out = {f"the key {key!r}" for key in template.unused_keys(messages, tools, text)}
+        unused = template.unused_keys(messages, tools, text)
+        left_out = {f"the key {key!r}" for key in unused}
         for number, mark in enumerate(marked.marks):
-            if number not in found and mark.part != "thinking":  # earlier thinking is meant to go
+            if number in found:
+                continue
+            if mark.part == "thinking":
+                if mark.message == len(messages) - 1 and unused.isdisjoint(REASONING_KEYS):
+                    left_out.add("the last answer's thinking")  # earlier thinking is meant to go
+            else:
                 role = messages[mark.message]["role"]
                 left_out.add("a tool call" if mark.part == "call" else f"text of the role {role}")
         return Rendered(text, spans, left_out)

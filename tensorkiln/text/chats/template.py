@@ -42,10 +42,14 @@ class CallForm(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, for_tools: str | None = None
+    ) -> None:
+        """`for_tools` is the text of a template to take in place of the usual one."""
         self._tokenizer, self._recipe = tokenizer, recipe
-        text = recipe.chat_template or own_template(tokenizer) or ""
-        # Named, so that tools do not switch to a template that the fingerprint may not cover.
+        text = for_tools or recipe.chat_template or own_template(tokenizer) or ""
+        self._no_tools: list[Json] | None = [] if for_tools else None  # it loops over them
+        # Always given, so that transformers takes no template that the identity does not cover.
         self._arguments = template_arguments(recipe) | {"chat_template": text}
         names = set(map("".join, _NAME.findall(text)))
         self._reasoning_key = next((key for key in REASONING_KEYS if key in names), None)
@@ -73,8 +77,16 @@ class ChatTemplate:
     def fitted(self, messages: list[Json]) -> list[Json]:
         """With thinking under the key that the template reads, and arguments in its form."""
         read, fitted = self._reasoning_key, []
-        for given in messages:
-            message = {read or k if k in REASONING_KEYS else k: v for k, v in given.items()}
+        for number, given in enumerate(messages, 1):
+            message = dict(given)
+            if read and (keys := [key for key in REASONING_KEYS if key in given]):
+                first, *others = sorted(map(message.pop, keys), key=lambda thought: not thought)
+                if any(other and other != first for other in others):
+                    raise UnusableChat(
+                        f"message {number} has different thinking under {' and '.join(keys)}. "
+                        "Keep one"
+                    )
+                message[read] = first
             if self.calls and "tool_calls" in message:
                 message["tool_calls"] = [_in_form(one, self.calls) for one in given["tool_calls"]]
             fitted.append(message)
@@ -134,7 +146,7 @@ class ChatTemplate:
 
     def _after(self, word: str, messages: list[Json]) -> str | None:
         with suppress(UnusableChat):
-            _, found, rest = self.render(messages, None).partition(word)
+            _, found, rest = self.render(messages, self._no_tools).partition(word)
             return rest if found else None
         return None
 

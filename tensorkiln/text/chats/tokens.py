@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Offsets = list[tuple[int, int]]
 _SPARE_TOKENS = 256
+# Thinking and tool calls are made of control tokens, and instructions speak of those.
+_MAY_CONTROL = ("assistant", "system", "developer")
 
 
 class Chat(NamedTuple):
@@ -28,7 +30,7 @@ class Chat(NamedTuple):
     truncated: bool
     left_out: set[str]
     has_control_token: bool
-    """In a message that is not the assistant's, whose thinking and tool calls are made of them."""
+    """In a user's message or a tool's result."""
     has_own_system: bool
 
 
@@ -36,7 +38,9 @@ class ChatTokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe) -> None:
         self._tokenizer, self._recipe = tokenizer, recipe
         self.template = ChatTemplate(tokenizer, recipe)
-        self._spans = SpanFinder(self.template)
+        self._spans = self._tool_spans = SpanFinder(self.template)
+        if recipe.tool_template:
+            self._tool_spans = SpanFinder(ChatTemplate(tokenizer, recipe, recipe.tool_template))
         self._lock = threading.Lock()  # a call changes the settings of the shared back end
 
     def __call__(self, source: str) -> Chat:
@@ -46,12 +50,13 @@ class ChatTokenizer:
         own_system = messages[0]["role"] in ("system", "developer")
         if self._recipe.system is not None and not own_system:
             messages = [{"role": "system", "content": self._recipe.system}, *messages]
-        text, spans, left_out = self._spans(messages, row.get("tools"))
+        tools = row.get("tools")
+        text, spans, left_out = (self._tool_spans if tools else self._spans)(messages, tools)
         ids, offsets = self._first_tokens(text)
         if not ids:
             raise UnusableChat("the chat template renders nothing for it. Add a user's message")
         mask = token_mask(text, offsets[:most], spans)
-        others = (one["content"] for one in messages if one["role"] in ("user", "tool"))
+        others = (one["content"] for one in messages if one["role"] not in _MAY_CONTROL)
         controlling = any(map(self.template.controls.search, others))
         return Chat(ids[:most], mask, len(ids) > most, left_out, controlling, own_system)
 

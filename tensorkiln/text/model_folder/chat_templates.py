@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -21,6 +20,8 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 _TAG = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
 _STRING = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
 _PROMPT, _SYSTEM = "qzprompt", "qzsystem"
+# `apply_chat_template` acts on these itself. Its other options do nothing to a text.
+_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
 
 
 class OtherTemplates(NamedTuple):
@@ -31,18 +32,21 @@ class OtherTemplates(NamedTuple):
     processors: str | None
     """A processor's, for a tokenizer that has none."""
     named: list[str]
+    for_tools: str | None
 
 
 def find_other_templates(source: ModelSource, folder: str) -> OtherTemplates:
     """`folder` is the tokenizer's, with its slash."""
     named = [file for file in source.files if file.startswith(f"{folder}{TEMPLATES_FOLDER}/")]
     default = f"{folder}{TEMPLATES_FOLDER}/default.jinja"
+    for_tools = f"{folder}{TEMPLATES_FOLDER}/tool_use.jinja"
     files = [folder + name for name in _PROCESSOR_FILES if folder + name in source.files]
-    texts = [_default(source.json(file).get("chat_template")) for file in files]
+    texts = [_by_name(source.json(file).get("chat_template")) for file in files]
     return OtherTemplates(
         source.text(default) if default in named else None,
         next(filter(None, texts), None),
         [file for file in named if file != default and file.endswith(".jinja")],
+        source.text(for_tools) if for_tools in named else None,
     )
 
 
@@ -52,14 +56,19 @@ def other_template(others: OtherTemplates, tokenizer: PreTrainedTokenizerBase) -
 
 
 def own_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
-    return _default(tokenizer.chat_template)
+    return _by_name(tokenizer.chat_template)
 
 
-def _default(templates: Any) -> str | None:
+def tool_template(others: OtherTemplates, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """The one that transformers takes for a conversation with tools."""
+    return others.for_tools or _by_name(tokenizer.chat_template, "tool_use")
+
+
+def _by_name(templates: Any, name: str = "default") -> str | None:
     """Several are stored by name, as a mapping or as a list of pairs."""
     if isinstance(templates, list):
         templates = {one.get("name"): one.get("template") for one in templates if type(one) is dict}
-    text = templates.get("default") if isinstance(templates, dict) else templates
+    text = (templates if isinstance(templates, dict) else {"default": templates}).get(name)
     return text if isinstance(text, str) else None
 
 
@@ -113,7 +122,7 @@ def fitted_to_template(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, model
         log.warning("--system is not used: the chat template of %s leaves it out.", model)
     text = recipe.chat_template or own_template(tokenizer) or ""
     code = _STRING.sub("", " ".join(_TAG.findall(text)))
-    read = {*re.findall(r"\w+", code), *inspect.signature(tokenizer.apply_chat_template).parameters}
+    read = {*re.findall(r"\w+", code), *_OPTIONS}
     if unread := [name for name in recipe.template_arguments or () if name not in read]:
         log.warning(
             "--template-arguments %s: not used. The chat template of %s has no such variable.",

@@ -30,6 +30,8 @@ class Recipe:
     subfolder: str = "text_encoder"
     chat_template: str | None = None
     """Its text, where that is not the tokenizer's own."""
+    tool_template: str | None = None
+    """The text of the template for conversations with tools, where the model has one."""
     content_parts: bool = False
     """Whether the chat template wants a message's content as a list of parts."""
     lower_case: bool = False

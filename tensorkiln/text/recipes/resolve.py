@@ -58,6 +58,7 @@ def resolve(asked: RecipeSettings, settings: EmbedSettings, model: OpenModel) ->
     if settings.conversations:
         settled |= {
             "conversations": True,
+            "tool_template": chat_templates.tool_template(model.templates, model.tokenizer),
             "top_logprobs": settings.top_logprobs or 0,
             "special_tokens": asked.special_tokens or "none",  # as apply_chat_template has it
         }
