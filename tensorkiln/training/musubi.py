@@ -52,7 +52,10 @@ class File(NamedTuple):
 def export_musubi(samples: TrainingSet, out: Path, *, dry_run: bool) -> dict[str, Any]:
     """Each file says what it was made from, so only those that differ are written."""
     architecture = _architecture(samples)
-    files = {file.name: file for file in _files(samples, architecture)}
+    # A folder is read as either pictures or clips, and a picture is a clip of one frame.
+    is_wan = samples._setup["family"] == "wan"
+    as_clips = is_wan and any(samples.info(id)["kind"] == "video" for id in samples)
+    files = {file.name: file for file in _files(samples, architecture, as_clips=as_clips)}
     require_writable(out)
     if Folder(out).current():
         raise InputError(f"{out} holds a cache or a training set. Choose another folder.")
@@ -77,6 +80,8 @@ def export_musubi(samples: TrainingSet, out: Path, *, dry_run: bool) -> dict[str
     sides = [int(side) for side in recipe["resolution"].split("x")]
     dataset = {"resolution": (2 * sides)[:2], "enable_bucket": True}
     dataset["bucket_no_upscale"] = not recipe["buckets"]["upscale"]
+    # This key tells the trainer how to read the names. It takes no picture from that folder.
+    dataset["video_directory" if as_clips else "image_directory"] = str(out.absolute())
     return {
         "version": samples.version,
         "architecture": architecture.full,
@@ -106,11 +111,9 @@ def _architecture(samples: TrainingSet) -> Architecture:
     return _KLEIN_9B if wide else _ARCHITECTURES[family]
 
 
-def _files(samples: TrainingSet, architecture: Architecture) -> Iterator[File]:
+def _files(samples: TrainingSet, architecture: Architecture, *, as_clips: bool) -> Iterator[File]:
     family, identity = samples._setup["family"], samples._catalogue.spec.identity
     latents, texts = samples._caches[LATENTS], samples._caches[family]
-    # A folder is read as either pictures or clips, and a picture is a clip of one frame.
-    as_clips = family == "wan" and any(samples.info(id)["kind"] == "video" for id in samples)
     common = {"architecture": architecture.full, "format_version": "1.0.1"}
     unused = Counter[str]()
     for row in samples._catalogue.rows():

@@ -35,7 +35,8 @@ def read(name):
 def test_the_files_of_each_model(prepare, export, name, short, full, text_key, latent_key):
     add("a.png", "a fox")
     prepare(name=name)
-    assert export().json["written"] == 2
+    done = export().json
+    assert (done["written"], done["dataset"]["image_directory"]) == (2, str(Path("out").absolute()))
     sample = TrainingSet("set")["a"]
     key, latent, about = read(f"a_0064x0064_{short}")
     assert (key, about["architecture"], about["width"]) == (f"{latent_key}_bfloat16", full, "64")
@@ -67,6 +68,7 @@ def test_a_second_export_writes_the_changes(prepare, export):
     prepare("--mirror", name="wan")
     done = export().json
     assert (done["written"], done["removed"], done["unchanged"]) == (1, 2, 5)
+    assert [key for key in done["dataset"] if "directory" in key] == ["video_directory"]
     assert read("a_b_wan_te")[2]["caption1"] == "new"
 
 
