@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -79,6 +80,16 @@ class Joined:
             "Pictures with captions in two files. Keep one of the two:": self.captioned_twice,
         }
         lines = [listing(headline, found) for headline, found in kinds.items() if found]
+        unpaired = "".join([*self.uncaptioned, *self.without_picture])
+        if (
+            self.uncaptioned
+            and self.without_picture
+            and not unicodedata.is_normalized("NFC", unpaired)
+        ):
+            lines.append(
+                "Names that look alike may differ: some have separate accents, as macOS writes "
+                "them. Convert both to Unicode NFC."
+            )
         if not len(self.rows):
             lines.append("No sample is left. If a list names the pictures, give that as --data.")
         elif skipping:
@@ -154,6 +165,8 @@ def _match(
                 continue
             texts = captions[names[0]] if names else []
             texts.sort(key=lambda row: int(row.id.rpartition("#")[2]))
+            # A table's blank cell beside a caption is no caption of its own.
+            texts = [row for row in texts if row.source] or texts
             if not any(row.source for row in texts):
                 if default:
                     texts, joined.by_default = [default], joined.by_default + 1

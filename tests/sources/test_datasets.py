@@ -217,6 +217,14 @@ def test_coco(pictures, captions, indent):
     assert "not valid JSON" in captions.last.err
 
 
+def test_a_coco_id_of_two_pictures_captions_neither(captions):
+    images = [{"id": id, "file_name": f"{name}.png"} for id, name in zip("112", "abc", strict=True)]
+    notes = [{"image_id": id, "caption": text} for id, text in zip("112", "xyz", strict=True)]
+    name = write("c.json", json.dumps({"images": images, "annotations": notes}))
+    assert captions(name, "--variants", "--on-error", "skip") == {"c.png#0": "z"}
+    assert "two images have the id 1" in captions.last.err
+
+
 def test_kohyas_metadata(pictures, captions):
     write("img/one.v2.png", png(1)), write("img/two.png", png(2))
     entries = {"one.v2": {"caption": "a cat", "tags": "indoors"}, "two.png": {"tags": "dog"}}

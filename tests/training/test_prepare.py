@@ -238,6 +238,18 @@ def test_doubtful_captions_are_named(prepare):
     assert "No repeats are taken from " in said
 
 
+def test_a_blank_cell_beside_a_caption_is_none(prepare):
+    write("a.png", png(0)), write("t.csv", "image,p,q\na.png,,a fox\n")
+    prepare("--data", "t.csv", "--prompt-column", "p", "q")
+    assert captions() == {"a": ["a fox"]}
+    assert "--conversations" not in prepare("--data", "t.csv", status=2).err
+
+
+def test_names_that_only_look_alike(prepare):
+    add("e\u0301.png"), write("photos/metadata.csv", "file_name,text\n\xe9.png,a fox\n")
+    assert "separate accents" in prepare(status=2).err
+
+
 def test_removals_are_counted_and_limited(prepare):
     for seed in range(3):
         add(f"{seed % 2}/{seed}.png", "a fox", seed)

@@ -173,11 +173,14 @@ def _coco(entries: Iterator[Entry | BadRow | Notice], settings: PromptSettings) 
     columns = settings.prompt_column or ["caption"]
     pictures: dict[str, tuple[int, object]] = {}
     captions: dict[str, tuple[int, list[Any]]] = {}
+    shared: dict[str, int] = {}  # as when two files were joined
     for entry in entries:
         if not isinstance(entry, Entry):
             yield entry
         elif entry.part == "images":
-            pictures[str(entry.fields.get("id"))] = entry.line, entry.fields.get("file_name")
+            image, name = str(entry.fields.get("id")), entry.fields.get("file_name")
+            if pictures.setdefault(image, (entry.line, name))[1] != name:
+                shared[image] = entry.line
         elif not any(name in entry.fields for name in columns):
             yield BadRow(entry.line, f"the annotation has no {some(columns)}. Add it.")
         elif not settings.numbers_variants:
@@ -186,7 +189,9 @@ def _coco(entries: Iterator[Entry | BadRow | Notice], settings: PromptSettings) 
             own = captions.setdefault(str(entry.fields.get("image_id")), (entry.line, []))[1]
             own += map(entry.fields.get, columns)
     for image, (line, texts) in captions.items():
-        if image in pictures:
+        if image in shared:
+            yield BadRow(shared[image], f"two images have the id {image}. Give each its own.")
+        elif image in pictures:
             yield Record(line, [pictures.pop(image)[1] or image, *texts])
         else:
             yield BadRow(line, f"no image has the id {image}. Add it, or remove its annotations.")

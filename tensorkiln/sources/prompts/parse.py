@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from itertools import product
 
@@ -48,9 +49,8 @@ from tensorkiln.tables.text import open_text
 
 _COUNTED_BAD_ROWS = 10_000
 _USUAL_ID = Column(("id",))
-_PROMPT = Column(
-    PROMPT_NAMES, option="--prompt-column", hint=f" If it holds messages, {conversations.HOW}."
-)
+_CAPTION = Column(PROMPT_NAMES, option="--prompt-column")
+_PROMPT = replace(_CAPTION, hint=f" If it holds messages, {conversations.HOW}.")
 UNUSED_COLUMN = "{} is not used: the file has no such column, so the usual one was read."
 _GAVE_UP = "reading stopped here, after too many bad rows."
 _LIKE_A_TABLE = Notice(
@@ -121,7 +121,7 @@ def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Findi
             try:
                 if settings.dataset and not (cells := [one for one in cells if one is not None]):
                     continue  # its picture has no caption, which the set reports
-                texts = _texts(cells, settings.variants)
+                texts = _texts(cells, settings)
                 if settings.dataset and settings.dataset.lines:
                     texts = [line for text in texts for line in _lines(text)]
                 if name is not ABSENT:
@@ -152,14 +152,15 @@ def _lines(text: str) -> list[str]:
     return [line for line in re.split(r"[\r\n]", text) if line.strip()] or [text]
 
 
-def _texts(cells: Sequence[object], variants: bool) -> list[str]:
+def _texts(cells: Sequence[object], settings: PromptSettings) -> list[str]:
     texts = []
     for cell in cells:
         if not isinstance(cell, list):
             texts.append(as_text(cell, "prompt"))
         elif is_conversation(cell):
-            raise ValueError(f"the prompt is a list of objects, not text.{_PROMPT.hint}")
-        elif not variants:
+            remedy = " Write each caption as a string." if settings.dataset else _PROMPT.hint
+            raise ValueError(f"the prompt is a list of objects, not text.{remedy}")
+        elif not settings.variants:
             raise ValueError(
                 "the prompt is a list, not text. Pass --variants to keep each caption."
             )
@@ -174,7 +175,7 @@ def _items(file: SourceFile, settings: PromptSettings, override: bool) -> Iterat
     if (texts := _other_than_a_table(file, settings, override)) is not None:
         return conversations.as_user_turns(texts) if settings.conversations else texts
     if settings.dataset:
-        return table_captions(file, settings, _named_columns(settings) or [_PROMPT])
+        return table_captions(file, settings, _named_columns(settings) or [_CAPTION])
     rows = _table_of_pictures(file, settings, override)
     if settings.conversations:
         return conversations.as_conversations(rows, file, settings.prompt_column)
