@@ -112,6 +112,15 @@ def test_wrong_logprobs_are_not_stored(embed_chats, monkeypatch, tmp_path, longe
     assert not list((tmp_path / "cache").glob("*.safetensors"))
 
 
+def test_right_logprobs_of_wrong_tokens_are_not_stored(embed_chats, monkeypatch):
+    def shifted(bits):
+        tensors = head.predictions(bits)
+        return tensors | {"top_token_ids": tensors["top_token_ids"].roll(1, 0)}
+
+    monkeypatch.setattr("tensorkiln.text.chats.encoder.predictions", shifted)
+    assert "does not work" in embed_chats(CHATS, "--top-logprobs", 3, status=1).err
+
+
 def test_shared_turns_are_computed_once_even_past_the_budget(embed_chats, monkeypatch, tmp_path):
     chats = {
         f"{topic}{number}": [SYSTEM, said("user", topic * 1100), said("assistant", str(number))]

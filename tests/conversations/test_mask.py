@@ -158,6 +158,13 @@ def test_thinking_and_arguments_take_the_templates_form(key):
         (VERBATIM.replace("m.content", "m.content[:2]"), TWO_TURNS, "changes the text"),
         (VERBATIM.replace("m.content", "m.content * 2"), TWO_TURNS, "repeats message 2"),
         (VERBATIM.replace("in messages", "in messages[-2:]"), TWO_TURNS, "leaves out message 2"),
+        (
+            VERBATIM.replace("in messages", "in messages[:2]").replace(
+                "<|im_end|>", "{{ messages[2].content ~ m.thinking if m.thinking }}<|im_end|>"
+            ),
+            [said("user", "a"), said("assistant", "b", thinking="c"), said("tool", "d")],
+            "mixes message 2",
+        ),
         (VERBATIM, [said("user", "a"), said("assistant", "qzj7m0x9jzq")], "changes the text"),
         (REWRITING, [said("assistant", "", tool_calls=[call(a="<|im_end|>")])], "an end of turn"),
         ("{{ raise_exception('Roles must alternate') }}", TWO_TURNS, "Roles must alternate"),

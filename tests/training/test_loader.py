@@ -163,6 +163,8 @@ def test_a_state_that_would_repeat_samples_is_refused(samples):
         (samples.loader(4), {"version": "0" * 16}, "version='0000"),
         (samples.loader(4), {"format": 2}, "format version 2"),
         (samples.loader(4, seed=1), {}, "seed=0"),
+        (samples.loader(4, shuffle=False), {}, "shuffle=True"),
+        (samples.loader(4, drop_last=True), {}, "drop_last=False"),
         (samples.split(0.5)[0].loader(4), {}, "split="),
     ]:
         with pytest.raises(KilnError, match=message):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tensorkiln import Cache, KilnError, TrainingSet
+from tensorkiln.store.format.folder import Folder
 from tensorkiln.training import prepare as preparing
 from tensorkiln.training import publish
 from tests.prompts.conftest import write
@@ -84,6 +85,17 @@ def test_a_set_moves_as_a_folder_and_is_repaired(prepare, cli):
         TrainingSet("moved")
     shutil.rmtree("moved/.kiln")
     assert encoded(prepare("--out", "moved")) == {"latents": 0, "sd-clip": 2}
+
+
+def test_a_pin_that_was_moved_gives_no_other_captions(prepare):
+    add("a.png", "a fox")
+    first = prepare().json["version"]
+    write("photos/a.txt", "a hen")
+    prepare()
+    cache = Folder(Path("set/caches/sd-clip"))
+    with publish.editing_tags(cache) as tags:
+        tags.update(dict.fromkeys(tags, cache.current()))
+    assert captions(version=first) == {"a": ["a fox"]}
 
 
 def test_sets_share_caches(prepare, cli):

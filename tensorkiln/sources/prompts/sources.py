@@ -214,9 +214,7 @@ class PromptSources:
                 where = self._report.place(first.file, first.line)
                 remedy = "Give each row its own id, or pass the newer file to --overrides."
                 if self._settings.dataset:
-                    remedy = (
-                        "Give each picture its own id, and its captions in one file."
-                    )
+                    remedy = "Give each picture its own id, and its captions in one file."
                 self._blame(one, Kind.FATAL, f"the id {one.name!r} is also at {where}. {remedy}")
         return list(firsts.values())
 
