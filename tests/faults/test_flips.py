@@ -12,7 +12,7 @@ from tensorkiln import Cache, KilnError, LengthSampler
 from tensorkiln.store.format import segments
 from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.format.tags import add_tag
-from tensorkiln.store.read import cache as reader
+from tensorkiln.store.read import shards
 from tensorkiln.store.status import cache_status
 from tensorkiln.store.upkeep.verify import verify
 from tests.store.format1 import SAMPLES
@@ -78,7 +78,7 @@ def test_without_its_checksums_a_reader_does_not(local_toy, monkeypatch):
             return False
 
     fill(local_toy)
-    monkeypatch.setattr(reader, "checksum", lambda _: Anything())
+    monkeypatch.setattr(shards, "checksum", lambda _: Anything())
     assert wrong_readings(local_toy.root, 300)
 
 

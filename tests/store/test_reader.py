@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
 from tensorkiln import Cache, KilnError
-from tensorkiln.store.read import cache as reader
+from tensorkiln.store.read import shards
 from tests.tiny import PROMPTS
 
 
@@ -54,7 +54,7 @@ def test_loader_workers_keep_the_version(cache, embed, start):
 
 
 def test_open_files_are_bounded(cache, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_OPEN_FILES", 2)
+    monkeypatch.setattr(shards, "MAX_OPEN_FILES", 2)
     cache = Cache(cache._root)
     assert "fox" in cache  # so its one segment is open
     before = len(os.listdir("/proc/self/fd"))

@@ -26,6 +26,9 @@ class Ahead:
         self._asked: dict[Span, tuple[Future[Bytes], int]] = {}
         self._uses = Counter[Span]()
 
+    def __contains__(self, span: Span) -> bool:
+        return span in self._asked
+
     def ask(self, spans: Iterable[Span]) -> None:
         """Those that come first are fetched first."""
         with self._lock:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,15 +24,14 @@ from tensorkiln.core.s3.client import CONNECTIONS
 from tensorkiln.storage.copies import LocalCopies
 from tensorkiln.store.format.catalogue import Catalogue
 from tensorkiln.store.format.folder import HEAD, Folder
-from tensorkiln.store.format.rows import TRAINING_SET, Row, TensorType, checksum, text_hash
+from tensorkiln.store.format.rows import TRAINING_SET, Row, TensorType, text_hash
 from tensorkiln.store.format.tags import find_version
-from tensorkiln.store.format.tensors import from_bytes
 from tensorkiln.store.format.versions import open_version
-from tensorkiln.store.read.ahead import Ahead, Span
 from tensorkiln.store.read.bare import BareIndex, Found
+from tensorkiln.store.read.bucket import BucketReader
 from tensorkiln.store.read.padding import padded
+from tensorkiln.store.read.shards import ShardReader
 
-MAX_OPEN_FILES = 128
 LOCAL_BYTES = 50 * 10**9
 
 
@@ -60,8 +59,9 @@ class Cache:
             "local_bytes": local_bytes,
         }
         folder = reading(self._root, local_dir, local_bytes)
-        self._remote, self._copies = folder.storage.remote, folder.copies
-        self._ahead: Ahead | None = None
+        self._remote = folder.storage.remote
+        reader = BucketReader if self._remote else ShardReader
+        self._reader = reader(folder, verify=verify is not False)
         self._rows = (
             _current(folder) if version is None else find_version(folder, version, pin=True)
         )
@@ -72,7 +72,6 @@ class Cache:
                 f"{self._root} has no sound catalogue, and so no checksums. Run `tensorkiln cache "
                 "repair`, or `tensorkiln cache adopt` if tensorkiln did not make it."
             )
-        self._open = lru_cache(MAX_OPEN_FILES)(folder.storage.open)
 
     @property
     def version(self) -> str | None:
@@ -112,13 +111,13 @@ class Cache:
     def get(self, id: str | int) -> torch.Tensor:
         """The main tensor of this id; KeyError if it has none."""
         row, kinds = self._find(id)
-        return self._read(row, kinds[0], 0)
+        return self._reader.read(row, kinds[0], 0)
 
     def tensors(self, id: str | int) -> dict[str, torch.Tensor]:
         """All tensors of this id by name, the main one first."""
         row, kinds = self._find(id)
         with self._fetching([id], len(kinds)) as own:
-            return {kind.name: own._read(row, kind, number) for number, kind in enumerate(kinds)}
+            return {kind.name: own._reader.read(row, kind, at) for at, kind in enumerate(kinds)}
 
     def __getitem__(self, id: str | int) -> torch.Tensor:
         try:
@@ -184,7 +183,7 @@ class Cache:
         kinds, batch, masks = found[0][1], {}, []
         with self._fetching(names, len(kinds)) as own:
             for number, kind in enumerate(kinds):
-                tensors = [own._read(row, its[number], number) for row, its in found]
+                tensors = [own._reader.read(row, its[number], number) for row, its in found]
                 batch[kind.name], mask = padded(tensors, kind, names, pad_to)
                 masks.append(mask)
         return batch | {"attention_mask": masks[0]}
@@ -212,38 +211,12 @@ class Cache:
             raise KeyError(str(id))
         return row, self._rows.spec.tensors
 
-    def _read(self, row: Row, kind: TensorType, number: int) -> torch.Tensor:
-        shape = kind.shape_of(row)
-        data = bytearray(kind.stored_bytes(shape))
-        self._fill(memoryview(data), row, number)
-        return from_bytes(data, kind, shape)
-
     def _read_into(self, target: torch.Tensor, row: Row, kind: TensorType, number: int) -> None:
-        """Straight into a part of a batch, where that has the stored layout."""
-        if kind.int8 or not target.is_contiguous() or not target.numel():
-            target.copy_(self._read(row, kind, number))
-        else:
-            self._fill(target.view(-1).view(torch.uint8).numpy().data, row, number)
+        self._reader.read_into(target, row, kind, number)
 
-    def _fill(self, buffer: memoryview, row: Row, number: int) -> None:
-        offset, expected = row.places[number]
-        span = Span(row.file, offset, len(buffer))
-        key = _key(span, expected) if self._copies and row.key else ""
-        try:
-            fetched = self._ahead.take(span) if self._ahead else None
-            kept = self._copies.get(key) if self._copies and key and fetched is None else None
-            if (data := kept if fetched is None else fetched) is None:
-                count = self._open(row.file).read_into(offset, buffer)
-            else:
-                buffer[: (count := len(data))] = data
-        except FileNotFoundError:
-            raise self._damaged(row, "is missing") from None
-        if count < len(buffer):
-            raise self._damaged(row, "is cut short")
-        if (self._verify is not False or key) and row.key and checksum(buffer) != expected:
-            raise self._damaged(row, "fails its checksum")
-        if self._copies and key and kept is None:
-            self._copies.put(key, buffer)
+    def _row_bytes(self) -> int:
+        """On average."""
+        return 0 if isinstance(self._rows, BareIndex) else self._rows.totals.bytes // len(self)
 
     @contextmanager
     def _fetching(self, ids: Sequence[str | int], tensors: int) -> Iterator[Cache]:
@@ -256,33 +229,13 @@ class Cache:
             own._ask((self._find(id), number) for id in ids for number in range(tensors))
             yield own
 
-    def _row_bytes(self) -> int:
-        """On average."""
-        return 0 if isinstance(self._rows, BareIndex) else self._rows.totals.bytes // len(self)
-
     def _with_ahead(self, pool: Executor) -> Cache:
-        view = object.__new__(Cache)
-        vars(view).update(vars(self), _ahead=Ahead(self._open, pool))
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _reader=cast(BucketReader, self._reader).with_ahead(pool))
         return view
 
     def _ask(self, wanted: Iterable[tuple[Found, int]]) -> None:
-        spans = []
-        for (row, kinds), number in wanted:
-            kind, (offset, expected) = kinds[number], row.places[number]
-            span = Span(row.file, offset, kind.stored_bytes(kind.shape_of(row)))
-            if not (self._copies and self._copies.has(_key(span, expected))):
-                spans.append(span)
-        if self._ahead:
-            self._ahead.ask(spans)
-
-    def _damaged(self, row: Row, how: str) -> KilnError:
-        self._open.cache_clear()  # a repair may put a sound file under the same name
-        return KilnError(
-            f"{self._root / row.file} {how}, so {row.id!r} cannot be read. "
-            "Run `tensorkiln cache repair` on the folder, then open the cache again."
-            + " If gc has taken this version, tag the next one that you read."
-            * self._remote
-        )
+        cast(BucketReader, self._reader).ask(wanted)
 
 
 def reading(root: Path, local_dir: str | os.PathLike[str] | None, local_bytes: int) -> Folder:
@@ -299,11 +252,6 @@ def _names(ids: Iterable[str | int]) -> list[str]:
     if not names or isinstance(ids, str):
         raise ValueError("A batch needs a list of at least one id.")
     return names
-
-
-def _key(span: Span, checksum: int) -> str:
-    """By content, so that versions and caches share a copy."""
-    return f"{checksum} {span.size}"
 
 
 def _current(folder: Folder) -> Catalogue | BareIndex:
