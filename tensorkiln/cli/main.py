@@ -46,7 +46,8 @@ def _print_log_line(level: int, text: str) -> None:
     print(f"warning: {text}" if level == logging.WARNING else text, file=sys.stderr, flush=True)
 
 
-def _app(*, with_version: bool = True) -> "App":
+def _app(*, overview: bool = False) -> "App":
+    """`overview` is for a line that names no command."""
     # Imported here, so that an install for the readers alone can still say what it lacks.
     from cyclopts import App, Parameter
 
@@ -56,7 +57,8 @@ def _app(*, with_version: bool = True) -> "App":
         name="tensorkiln",
         help="Fresh, complete and checked tensors for training runs.",
         version=__version__,
-        version_flags=["--version"] if with_version else [],
+        # A command would inherit --version, which then swallows the rest of the line.
+        version_flags=["--version"] if overview else [],
         default_parameter=Parameter(consume_multiple=True, negative=()),
         help_formatter=RequiredFirst(),
         result_action="return_value",
@@ -64,7 +66,9 @@ def _app(*, with_version: bool = True) -> "App":
     )
     for name, summary in COMMANDS.items():
         module = name.replace("-", "_")
-        app.command(f"tensorkiln.cli.{module}:{module}", name=name, help=summary)
+        # A summary spares the import, but it replaces the docstring in the command's own help.
+        shown = summary if overview else None
+        app.command(f"tensorkiln.cli.{module}:{module}", name=name, help=shown)
     return app
 
 
@@ -73,8 +77,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
     from tensorkiln.cli.shared.usage import usage_error
 
-    # A command would inherit --version, which then swallows the rest of the line.
-    app = _app(with_version=COMMANDS.keys().isdisjoint(arguments))
+    app = _app(overview=COMMANDS.keys().isdisjoint(arguments))
     try:
         status = app(list(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:

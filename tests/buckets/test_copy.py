@@ -51,6 +51,11 @@ def test_only_what_is_missing_is_sent(toy, bucket, proxy, cli, tmp_path):
     Toy(tmp_path / "back").assert_holds(ROWS)
 
 
+def test_help_shows_a_commands_whole_docstring(cli):
+    assert "It verifies" in cli("cache", "copy", "--help").out
+    assert "The runs show in the UI" in cli("backfill", "--help").out
+
+
 def test_damage_is_not_copied(toy, cli, tmp_path):
     (local := Toy(tmp_path / "local")).update(ROWS)
     flip_bit(*place_of(local.root, "r3"))

@@ -1,18 +1,17 @@
+"""`tensorkiln cache copy`."""
+
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tensorkiln.cli.shared.output import DryRunFlag, JsonFlag, show
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.paths import absolute, in_bucket, output_path
 from tensorkiln.core.wording import counted, readable_bytes
-from tensorkiln.storage import published
 from tensorkiln.store.format.folder import Folder
-from tensorkiln.store.format.rows import TRAINING_SET
-from tensorkiln.store.format.tags import find_version, read_tags
-from tensorkiln.store.upkeep.copy import Copied, copy_version
-from tensorkiln.store.write.recovery import require_cache, required_version
-from tensorkiln.training.copy import copy_set
-from tensorkiln.training.format import open_set
+
+if TYPE_CHECKING:
+    from tensorkiln.store.upkeep.copy import Copied
 
 
 def copy(
@@ -35,10 +34,12 @@ def copy(
     version
         A version, or a tag, which is copied too. Default: the current version.
     """
+    from tensorkiln.storage.published import read_pointer
+
     source, target = output_path(source), output_path(target)
     if absolute(source) == absolute(target):
         raise InputError(f"{source} is both the source and the target. Give another target.")
-    if in_bucket(source) and published.read_pointer(source)[1]:
+    if in_bucket(source) and read_pointer(source)[1]:
         done = _download(source, target, version, dry_run=dry_run)
     else:
         done = _copy(Folder(source, dry=True), Folder(target, dry_run), version)
@@ -50,7 +51,14 @@ def copy(
     show(asdict(done) | {"dry_run": dry_run}, text, as_json=json)
 
 
-def _copy(source: Folder, target: Folder, version: str | None) -> Copied:
+def _copy(source: Folder, target: Folder, version: str | None) -> "Copied":
+    from tensorkiln.store.format.rows import TRAINING_SET
+    from tensorkiln.store.format.tags import find_version, read_tags
+    from tensorkiln.store.upkeep.copy import copy_version
+    from tensorkiln.store.write.recovery import require_cache, required_version
+    from tensorkiln.training.copy import copy_set
+    from tensorkiln.training.format import open_set
+
     require_cache(source)
     found = find_version(source, version or required_version(source).version, pin=True)
     tag = version if version in read_tags(source) else None
@@ -59,11 +67,14 @@ def _copy(source: Folder, target: Folder, version: str | None) -> Copied:
     return copy_version(source, found, target, tag)
 
 
-def _download(source: Path, target: Path, version: str | None, *, dry_run: bool) -> Copied:
+def _download(source: Path, target: Path, version: str | None, *, dry_run: bool) -> "Copied":
+    from tensorkiln.storage.published import download
+    from tensorkiln.store.upkeep.copy import Copied
+
     if version or in_bucket(target):
         raise InputError(
             f"{source} is a probe dataset or a release. Copy it to a disk, with no --version."
         )
-    record, names = published.download(source, target.absolute(), dry_run=dry_run)
+    record, names = download(source, target.absolute(), dry_run=dry_run)
     size = sum(record["files"][name][0] for name in names)
     return Copied(record["version"], len(names), size, len(record["files"]) - len(names))
