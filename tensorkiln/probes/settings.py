@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -159,7 +160,8 @@ class ProbeSettings(Settings):
 
 def _name_of(folder: Path) -> str:
     """Without what a partition key cannot hold, and what would hide the family's folder."""
-    name = os.path.basename(os.path.abspath(folder))
+    # A copy by way of a Mac may store an accent apart from its letter.
+    name = unicodedata.normalize("NFC", os.path.basename(os.path.abspath(folder)))
     return re.sub(r"^[.-]|\.{2,}|[^\w.-]", "_", name) or "_"
 
 

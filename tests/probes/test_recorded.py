@@ -10,7 +10,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from tensorkiln import KilnError, ProbeDataset, Recorder
 from tensorkiln.core.files.records import sealed
@@ -130,6 +131,13 @@ def from_the_future():
     save_file({}, FILE, {"tensorkiln_snapshot": text})
 
 
+def with_labels():
+    with safe_open(FILE, "pt") as file:
+        metadata = file.metadata()
+    tensors = {name: one.clone() for name, one in load_file(FILE).items()}
+    save_file(tensors | {"labels": torch.ones(1)}, FILE, metadata)
+
+
 def again(**options):
     return lambda: record(prompt_ids=[1], overwrite=True, **options)
 
@@ -141,6 +149,7 @@ def again(**options):
         (lambda: FILE.write_bytes(FILE.read_bytes()[:-64] + bytes(64)), "is cut short or damaged"),
         (lambda: FILE.write_bytes(b""), "is cut short or damaged"),
         (lambda: save_file({"x": torch.ones(1)}, FILE), "was not written by tensorkiln's Recorder"),
+        (with_labels, "holds 'labels', which the Recorder did not write"),
         (from_the_future, "has format version 2"),
         (lambda: shutil.copy("mine/prompt_0000.safetensors", FILE), "says inside that it is"),
         (again(scale=1e6), "overflows float16"),
@@ -184,6 +193,28 @@ def test_files_that_are_not_used_are_named_and_copies_must_agree(run):
     assert run().err.endswith("give no prompt: 'mine/prompt_0001 (copy).safetensors'.\n")
     record(prompt_ids=[1], scale=2, overwrite=True)
     assert "differ in layer low, chunk 0, step 0" in run(status=2).err
+
+
+def test_snapshots_that_a_copy_has_misplaced_are_named_and_clutter_is_not(run):
+    record()
+    shutil.copytree("mine", "mine/@eaDir")
+    for name in (".DS_Store", f"._{FILE.name}", f".{FILE.name}.aB3x", f".unfinished/{FILE.name}"):
+        Path("mine", name).write_bytes(b"\0\5\x16\7")
+    record("mine/inner")
+    assert run("mine", "mine/inner").err == ""
+    names = ["prompt_0002.safetensors.part", "PROMPT_0003.SAFETENSORS"]
+    for name in names:
+        shutil.copy(FILE, f"mine/{name}")
+    said = run().err
+    assert all(f"'mine/{name}'" in said for name in [*names, f"inner/{FILE.name}"])
+    assert ProbeDataset(OUT).prompt_ids == [0, 1]
+
+
+def test_a_folder_keeps_its_family_when_a_mac_respells_its_name(run):
+    record("caf\u00e9")
+    run("caf\u00e9")
+    Path("caf\u00e9").rename("cafe\u0301")
+    assert (run("cafe\u0301").json["built"], ProbeDataset(OUT).families) == ([], ["caf\u00e9"])
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ class SnapshotLayout:
     """Whether the files hold their own timesteps and coords."""
     maps: bool = False
     """Whether its reader wants a private copy of a large file, to map it."""
+    misplaced: tuple[str, ...] = ()
+    """Globs of snapshots that a copy or a download has left where `files` does not look."""
 
 
 def _read_self_forcing(path: Path, wanted: Sequence[Place]) -> Snapshot:
@@ -105,6 +107,10 @@ LAYOUTS = {
         self_describing=True,
     ),
     RECORDED: SnapshotLayout(
-        "*.safetensors", r"^prompt_([0-9]+)\.safetensors$", _read_recorded, self_describing=True
+        "*.safetensors",
+        r"^prompt_([0-9]+)\.safetensors$",
+        _read_recorded,
+        self_describing=True,
+        misplaced=("*.safetensors.*", "*.SAFETENSORS", "*/prompt_*.safetensors"),
     ),
 }

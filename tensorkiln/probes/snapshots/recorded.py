@@ -11,6 +11,7 @@ import xxhash
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.headers import DTYPES, read_header
 from tensorkiln.core.files.records import Json, sealed, unsealed
+from tensorkiln.core.wording import some
 from tensorkiln.probes.snapshots.snapshot import Contents, Place, Snapshot
 
 FORMAT = 1
@@ -85,11 +86,17 @@ def read_recorded(path: Path) -> Snapshot:
         # Not mapped: a mapped file that someone copies over would kill the process.
         with safe_open(path, "pt", backend="pread") as file:
             tensors = {name: file.get_tensor(name) for name in about["digests"]}
+            added = sorted(set(file.keys()) - tensors.keys())
     except SafetensorError as error:
         raise InputError(_DAMAGED) from error
     for name, tensor in tensors.items():
         if _digest(list(tensor.shape), [tensor]) != about["digests"][name]:
             raise InputError(_DAMAGED)
+    if added:
+        raise InputError(
+            f"holds {some(added)}, which the Recorder did not write and a dataset would lack. "
+            "Keep your own tensors in another file, and record this one again"
+        )
 
     layers, chunks, steps = about["options"]["layers"], about["chunks"], about["steps"]
     records = {

@@ -36,6 +36,13 @@ def find_snapshots(family: SnapshotFamily) -> Snapshots:
     return Snapshots(dict(found), unnumbered)
 
 
+def misplaced_snapshots(family: SnapshotFamily) -> list[Path]:
+    found = (path for glob in LAYOUTS[family.layout].misplaced for path in family.root.glob(glob))
+    return sorted(
+        path for path in found if not any(map(is_clutter, path.relative_to(family.root).parts))
+    )
+
+
 def _matches(path: Path, patterns: Sequence[str]) -> list[Path]:
     """`Path.glob` would take a closed folder or a broken link for an empty one."""
     require_target(path)

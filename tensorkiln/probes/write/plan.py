@@ -12,7 +12,7 @@ from tensorkiln.core.fingerprint import Digests, digest_json, stamp_before_readi
 from tensorkiln.core.wording import some
 from tensorkiln.probes.read.manifest import MANIFEST, PRIVATE, item_path, record_path, staged_path
 from tensorkiln.probes.settings import ProbeSettings
-from tensorkiln.probes.snapshots.sources import Snapshots, find_snapshots
+from tensorkiln.probes.snapshots.sources import Snapshots, find_snapshots, misplaced_snapshots
 from tensorkiln.probes.write.folder import locked, own_manifest
 
 ItemState = Literal["fresh", "built", "missing", "stale", "refused", "absent", "waiting"]
@@ -147,6 +147,17 @@ def _unused(settings: ProbeSettings, found: dict[str, Snapshots]) -> list[str]:
     warnings = []
     if files := [str(path) for one in found.values() for path in one.unnumbered]:
         warnings.append(f"These are not used, since their names give no prompt: {some(files)}.")
+    families = settings.every_family().values()
+    roots = {os.path.realpath(family.root) for family in families}
+    for family in families:
+        # A folder within it may be a family of its own.
+        others = roots - {os.path.realpath(family.root)}
+        misplaced = misplaced_snapshots(family)
+        if files := [str(one) for one in misplaced if os.path.realpath(one.parent) not in others]:
+            warnings.append(
+                f"These are not used, since only {family.files} is read: {some(files)}. Move or "
+                "rename them, if they belong in the dataset."
+            )
     if isinstance(limit := settings.max_prompts, int):
         later = {n for one in found.values() for n in one.by_prompt if n >= limit}
         if later:
@@ -154,7 +165,7 @@ def _unused(settings: ProbeSettings, found: dict[str, Snapshots]) -> list[str]:
                 f"--max-prompts {limit} leaves out the snapshots of prompt {some(sorted(later))}. "
                 "`all` takes every prompt that all families have."
             )
-    has_grid = any(family.grid for family in settings.every_family().values())
+    has_grid = any(family.grid for family in families)
     if settings.max_tokens != ProbeSettings.model_fields["max_tokens"].default and not has_grid:
         warnings.append(
             "--max-tokens is not used: these snapshots have their own coords and tokens."
