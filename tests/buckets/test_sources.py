@@ -86,7 +86,7 @@ def test_a_projects_set_releases_and_probes(project, put, bucket, whole):  # noq
     probes = {name.replace("-", "_"): str(root) for name, root in roots.items()}
     own = {"pipeline": str(whole("sd")[1]), "data": f"{bucket}/in", "resolution": 64}
     project.configure(
-        training_sets={"mine": own | {"out": f"{bucket}/set"}},
+        training_sets={"mine": own | {"out": f"{bucket}/set", "compute_dtype": "float32"}},
         checkpoints={
             "hrm": {"ckpt_path": "run", "out_dir": f"{bucket}/releases", "verify": "load"}
         },
