@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tensorkiln import Cache, ProbeDataset
+from tensorkiln import Cache, KilnError, ProbeDataset
 from tensorkiln.checkpoints.hrm.demo import make_run
 from tensorkiln.core.files.paths import any_path
 from tensorkiln.core.s3 import objects
@@ -61,6 +61,37 @@ def test_damage_is_not_copied(toy, cli, tmp_path):
     flip_bit(*place_of(local.root, "r3"))
     assert "lost or damaged" in cli("cache", "copy", "local", toy.root, status=1).err
     assert toy.folder.current() is None
+
+
+def test_a_damaged_catalogue_is_copied_from_its_sound_twin_or_not_at_all(cli, tmp_path):
+    (local := Toy(tmp_path / "local")).update(ROWS)
+    segment, twin = local.segment()
+    sound = segment.read_bytes()
+    flip_bit(segment, 5)
+    cli("cache", "copy", "local", "one")
+    assert Path("one", segment.name).read_bytes() == sound
+    flip_bit(twin, 5)
+    assert "lost or damaged" in cli("cache", "copy", "local", "two", status=1).err
+    assert Toy(tmp_path / "two").folder.current() is None
+
+
+def test_a_shard_with_bytes_after_its_tensors_is_not_copied(cli, tmp_path):
+    (local := Toy(tmp_path / "local")).update(ROWS)
+    shard = place_of(local.root, "r3")[0]
+    shard.write_bytes(shard.read_bytes() + b"\n")
+    assert "lost or damaged" in cli("cache", "copy", "local", "other", status=1).err
+
+
+def test_a_folder_that_changes_while_it_is_uploaded_is_not_published(bucket, proxy):
+    def edit(method, path, _):
+        if method == "PUT" and path.endswith("a.txt"):
+            write("folder/b.txt", "another")
+
+    write("folder/a.txt", "one")
+    proxy.fault = edit
+    with pytest.raises(KilnError, match="changed while it was being uploaded"):
+        published.upload(Path("folder"), any_path(bucket))
+    assert published.read_pointer(any_path(bucket)) == (None, {})
 
 
 def test_a_cache_of_the_first_release_is_copied_and_stays_fresh(bucket, cli, tmp_path):

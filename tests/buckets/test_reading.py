@@ -35,6 +35,8 @@ def test_damage_is_found_in_the_bucket_and_mended_in_the_local_folder(toy, tmp_p
     cache = Cache(toy.root, local_dir=tmp_path / "local")
     with pytest.raises(KilnError, match="fails its checksum"):
         cache.batch(["r4", "r5"])
+    with pytest.raises(KilnError, match="fails its checksum"):  # others would read its copy
+        Cache(toy.root, verify=False, local_dir=tmp_path / "local").get("r5")
     cache.get("r0")
     for path in tmp_path.glob("local/*/??/*"):
         flip_bit(path, -1)

@@ -7,11 +7,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
 from tensorkiln import Cache
-from tensorkiln.storage import presence
+from tensorkiln.storage import leases, presence
+from tensorkiln.storage.interface import LeaseLostError
 from tests.platform.processes import wait_for
 from tests.store.test_update import assert_holds
 from tests.tiny import write_prompts
@@ -31,6 +35,32 @@ def test_two_writers_at_once_both_end_well(toy):
         writer.join(300)
     assert [writer.exitcode for writer in writers] == [0, 0]
     toy.assert_holds(halves[0] | halves[1])
+
+
+def test_a_lease_waits_for_a_holder_that_is_alive(toy, monkeypatch):
+    with ExitStack() as held:
+        held.enter_context(toy.folder.storage.lease("a"))
+        clock = Mock(**{"sleep.side_effect": lambda _: held.close()})
+        monkeypatch.setattr(leases, "time", clock)
+        with toy.folder.storage.lease("a"):
+            assert clock.sleep.call_count == 1
+
+
+def test_a_writer_that_was_taken_for_dead_changes_nothing(toy, put, monkeypatch):
+    storage = toy.folder.storage
+    with storage.lease("lock"):
+        storage.write("a", [b"old"])
+        [token] = storage.list(".kiln/writers/")
+        put(f"cache/.kiln/writers/{token}", b"")
+        monkeypatch.setattr(presence, "SILENCE_SECONDS", -1)  # as after a stall
+        for change in (
+            partial(storage.write, "a", [b"new"]),
+            partial(storage.swap, "a", b"old", b"new"),
+            partial(storage.delete, ["a"]),
+        ):
+            with pytest.raises(LeaseLostError):
+                change()
+    assert toy.folder.read("a") == b"old"
 
 
 def halted(toy, number, machine=None):

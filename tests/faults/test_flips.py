@@ -17,7 +17,7 @@ from tensorkiln.store.status import cache_status
 from tensorkiln.store.upkeep.verify import verify
 from tests.store.format1 import SAMPLES
 from tests.store.released_calls import digest
-from tests.store.toy import File, contents, flip_bit
+from tests.store.toy import File, contents, flip_bit, flip_word
 
 FIRST = {f"id{n}": f"text {n}" for n in range(9)} | {"v#0": "one", "v#1": "two"}
 ROWS = {id: text for id, text in FIRST.items() if id != "id2"} | {"id1": "an edit", "new": "a newt"}
@@ -80,6 +80,14 @@ def test_without_its_checksums_a_reader_does_not(local_toy, monkeypatch):
     fill(local_toy)
     monkeypatch.setattr(shards, "checksum", lambda _: Anything())
     assert wrong_readings(local_toy.root, 300)
+
+
+def test_a_segments_copy_is_verified_before_it_stands_in(local_toy):
+    local_toy.update({"a": "an ant"})
+    flip_word(segment := local_toy.segment()[0], b"an ant")  # it still parses
+    local_toy.folder.put_copy(segment.name, segment.read_bytes())
+    with pytest.raises(KilnError, match="is lost or damaged"):
+        Cache(local_toy.root).info("a")
 
 
 @pytest.mark.parametrize("harm", ["flip", "delete"])

@@ -8,6 +8,7 @@ import pytest
 
 import tensorkiln.store
 from tensorkiln import KilnError
+from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.format.versions import open_version
 from tensorkiln.store.write.commit import commit
 
@@ -53,6 +54,30 @@ def test_a_writer_that_lost_its_lease_cannot_undo_anothers_commit(toy):
     with pytest.raises(KilnError, match="Another writer published"):
         commit(toy.folder, open_version(toy.folder, first), replaces=first)
     toy.assert_holds({"b": "bear"})
+
+
+def test_a_commit_that_is_overtaken_at_its_last_step_says_so(toy, monkeypatch):
+    versions = [toy.update({id: "a text"})["version"] for id in "abc"]
+    first, second = (open_version(toy.folder, version) for version in versions[:2])
+
+    def overtake(*_):
+        monkeypatch.setattr(Folder, "put_copy", put_copy)
+        commit(toy.folder, second, replaces=versions[2])
+
+    put_copy = Folder.put_copy
+    monkeypatch.setattr(Folder, "put_copy", overtake)
+    with pytest.raises(KilnError, match="Another writer published"):
+        commit(toy.folder, first, replaces=versions[2])
+    assert toy.folder.current() == second.version
+
+
+def test_a_lease_is_free_only_once_its_holder_has_left(toy):
+    storage = toy.folder.storage
+    for holding in (storage.lease, storage.try_lease):
+        with holding("a"), storage.try_lease("a") as taken:
+            assert not taken
+        with storage.try_lease("a") as taken:
+            assert taken
 
 
 def test_the_store_does_no_input_or_output_of_its_own():

@@ -151,6 +151,11 @@ def test_int8_keeps_each_value_within_a_step_of_its_own_group(lead, width, size)
         assert ((got - given_).abs() <= 1.01 * given_.abs().amax(-1, keepdim=True) / 127).all()
 
 
+def test_int8_does_not_wrap_around_where_its_scale_has_lost_digits():
+    tiny = torch.linspace(1e-38, 4e-38, 50).bfloat16()[:, None]
+    assert (through_int8(tiny) >= 0).all()
+
+
 def test_an_int8_cache_is_read_as_floats_and_has_no_index(embed, cli, tiny_model, tmp_path):
     root = tmp_path / "cache"
     assert embed(PROMPTS, "--store-dtype", "int8").json["checked"] == 1
