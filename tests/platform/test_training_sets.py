@@ -14,6 +14,7 @@ def test_a_set_follows_its_folder(project, whole, monkeypatch):  # noqa: F811
             "data": "photos",
             "out": "set",
             "resolution": 64,
+            "compute_dtype": "float32",
         }
         project.configure(training_sets={"mine": entry | changes})
 

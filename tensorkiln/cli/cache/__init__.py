@@ -21,7 +21,7 @@ cache.command(upkeep.gc)
 cache.command(upkeep.tag)
 cache.command(copy.copy)
 cache.command(
-    "tensorkiln.cli.adopt:adopt",
+    "tensorkiln.cli.cache.adopt:adopt",
     name="adopt",
     help="Take over a folder of index.json and bare shards, without encoding it again.\n\n"
     "Give the flags that `tensorkiln embed` will get. A dry run checks the lengths alone.",
