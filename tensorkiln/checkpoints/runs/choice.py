@@ -7,7 +7,7 @@ from tensorkiln.checkpoints.readers.dcp import METADATA
 from tensorkiln.checkpoints.record import RECORD
 from tensorkiln.checkpoints.runs.listing import Checkpoint, list_checkpoints, newest
 from tensorkiln.checkpoints.runs.other_formats import find_other, is_open, nothing_recognised
-from tensorkiln.checkpoints.runs.places import INNER_FOLDER
+from tensorkiln.checkpoints.runs.places import FURTHER_MODEL, INNER_FOLDER
 from tensorkiln.checkpoints.settings import ConvertSettings, ExportSettings
 from tensorkiln.checkpoints.sources import names_in
 from tensorkiln.core.errors import InputError
@@ -46,8 +46,10 @@ def choose_checkpoint(settings: ConvertSettings) -> Checkpoint:
 
 
 def passed_over(found: list[Checkpoint], chosen: Checkpoint) -> list[str]:
-    """A warning for each checkpoint that is not known to be older than the chosen one."""
-    return [
+    """Warnings for the step's other models, and for checkpoints not known to be older."""
+    further = filter(FURTHER_MODEL.fullmatch, names_in(chosen.entry))
+    models = [f"Passing over {chosen.entry / name}, another model of the step." for name in further]
+    return models + [
         f"Passing over {one.folder}, whose name gives no step."
         if one.is_saved
         else f"Passing over {why_unsaved(one)}"

@@ -8,6 +8,7 @@ WITNESS = "witness.safetensors"
 STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|iter|epoch)[-_=]?[0-9]")
 # The names that accelerate, verl and DeepSpeed give the weights' folder within a step's.
 INNER_FOLDER = re.compile(r"pytorch_model(_fsdp_0)?|actor|global_step[0-9]+")
+FURTHER_MODEL = re.compile(r"pytorch_model(_fsdp)?_[1-9][0-9]*(\.bin)?|critic")
 
 
 def step_folders(folder: Path) -> list[Path]:

@@ -143,6 +143,14 @@ def test_a_save_that_verl_has_not_finished_is_passed_over(saved_by, release):
     assert "actor: it has no fsdp_config.json" in outcome.err
 
 
+def test_a_second_model_is_named_and_can_be_asked_for(saved_by, release, cli):
+    saved_by("verl")
+    shutil.copytree("run/global_step_2/actor", "run/global_step_2/critic")
+    assert "Passing over run/global_step_2/critic, another model" in release("--verify=load").err
+    asked = cli("convert", "--verify=load", "--ckpt-path=run/global_step_2/critic", "--out=critic")
+    assert "Passing over" not in asked.err
+
+
 @pytest.mark.parametrize("tag", [b"global_step1", b"\xef\xbb\xbfglobal_step1\r\n"])
 def test_a_save_in_progress_is_passed_over(saved_by, release, tag):
     saved_by("deepspeed-2")
