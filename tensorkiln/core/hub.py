@@ -19,9 +19,10 @@ from tensorkiln.core.wording import first_line
 T = TypeVar("T")
 
 TEMPLATES_FOLDER = "additional_chat_templates"
+PIPELINE_INDEX = "model_index.json"
 # A model has at least one of these.
 _CONFIGS = (
-    *("model_index.json", "config.json", "vae/config.json"),
+    *(PIPELINE_INDEX, "config.json", "vae/config.json"),
     *(f"text_encoder{number}/config.json" for number in ("", "_2", "_3", "_4")),
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.records import Json
-from tensorkiln.core.hub import ModelSource, find_model
+from tensorkiln.core.hub import PIPELINE_INDEX, ModelSource, find_model
 from tensorkiln.core.progress import log
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing
@@ -26,7 +26,6 @@ from tensorkiln.vision.latents.settings import LatentOptions, LatentSettings
 from tensorkiln.vision.pipeline import MEDIA
 from tensorkiln.vision.settings import MediaSettings
 
-_INDEX = "model_index.json"
 _SHARED = {"store_dtype", "shard_size", "device", "compute_dtype", "on_error", "max_skipped"}
 _SUPPORTED = "SD 1.5, SDXL, SD3, FLUX.1, FLUX.2 klein, Qwen-Image, Z-Image and Wan"
 
@@ -95,12 +94,12 @@ def _cache(kind: Any, settings: PrepareSettings, name: str, own: Json) -> CacheS
 
 
 def _family(source: ModelSource) -> tuple[str, Json]:
-    if _INDEX not in source.files:
+    if PIPELINE_INDEX not in source.files:
         raise InputError(
-            f"{source.name} has no {_INDEX}. Give a whole diffusers pipeline. For a single file, "
-            "use diffusers' from_single_file and save_pretrained."
+            f"{source.name} has no {PIPELINE_INDEX}. Give a whole diffusers pipeline. For a "
+            "single file, use diffusers' from_single_file and save_pretrained."
         )
-    index = source.json(_INDEX)
+    index = source.json(PIPELINE_INDEX)
     own = set(recipes_of(index.get("_class_name")))
     if not (name := next((n for n, one in FAMILIES.items() if set(one.recipes) == own), None)):
         raise InputError(

@@ -19,6 +19,7 @@ from tensorkiln.checkpoints.tokenizer import (
     read_tokenizer_files,
 )
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.hub import PIPELINE_INDEX
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing, some
 
@@ -90,7 +91,7 @@ def read_config(
 
 def given_config(path: Path) -> Path:
     """A diffusers pipeline stands for its denoiser."""
-    if (path / "model_index.json").is_file():
+    if (path / PIPELINE_INDEX).is_file():
         path /= "unet" if (path / "unet").is_dir() else "transformer"
     return path if path.is_file() else path / CONFIG
 

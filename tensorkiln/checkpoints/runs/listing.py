@@ -18,6 +18,7 @@ from tensorkiln.checkpoints.sources import names_in
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.names import is_clutter
 from tensorkiln.core.files.paths import require_target
+from tensorkiln.core.hub import PIPELINE_INDEX
 from tensorkiln.core.wording import some
 
 _STEP_FOLDER_DEPTH = 3
@@ -162,7 +163,7 @@ def newest(saved: Sequence[Checkpoint]) -> Checkpoint:
 def named_files(settings: ExportSettings) -> list[Path]:
     """The configs and tokenizer files that the settings point to, as far as they are there."""
     places = [path for path in (settings.hf_config, settings.tokenizer_path) if path]
-    if settings.hf_config and (settings.hf_config / "model_index.json").is_file():
+    if settings.hf_config and (settings.hf_config / PIPELINE_INDEX).is_file():
         places.append(given_config(settings.hf_config))
     folders = [path if path.is_dir() else path.parent for path in places]
     beside = [folder / name for folder in folders for name in SMALL_FILES]

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
-from tensorkiln.cli.cache.opening import existing
 from tensorkiln.cli.cache import sets
+from tensorkiln.cli.cache.opening import existing
 from tensorkiln.cli.shared.output import Dir, JsonFlag, show
 from tensorkiln.core.progress import log
 from tensorkiln.core.wording import counted, listing, readable_bytes, some

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from tensorkiln.cli.cache.opening import existing
 from tensorkiln.cli.cache import sets
+from tensorkiln.cli.cache.opening import existing
 from tensorkiln.cli.shared.output import Dir, DryRunFlag, JsonFlag, show
 from tensorkiln.core.checks import require_passed
 from tensorkiln.core.errors import InputError

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorkiln.core.errors import InputError, KilnError
-from tensorkiln.core.hub import ModelSource
+from tensorkiln.core.hub import PIPELINE_INDEX, ModelSource
 from tensorkiln.core.progress import log
 from tensorkiln.core.wording import some, suggestion
 from tensorkiln.text.model_files import ModelFiles, encoder_folders
@@ -11,7 +11,6 @@ from tensorkiln.text.recipes.named import RECIPES, recipes_of
 from tensorkiln.text.recipes.settings import RecipeSettings
 from tensorkiln.text.settings import EmbedSettings
 
-_INDEX = "model_index.json"
 _PROJECTING = ("CLIPTextModelWithProjection", "CLIPModel")
 
 
@@ -69,7 +68,7 @@ def require_fit(
 def _index(source: ModelSource) -> dict[str, Any]:
     """Offline it may be listed and not downloaded. A recipe that was given can do without it."""
     try:
-        return source.json(_INDEX) if _INDEX in source.files else {}
+        return source.json(PIPELINE_INDEX) if PIPELINE_INDEX in source.files else {}
     except KilnError:
         if source.commit is None:
             raise
@@ -78,20 +77,20 @@ def _index(source: ModelSource) -> dict[str, Any]:
 
 def _recipe_of_pipeline(source: ModelSource, subfolder: str | None) -> dict[str, Any]:
     """The recipe that the model's own model_index.json calls for, or else the default."""
-    if _INDEX not in source.files:
-        if encoder_folders(source) and source.is_unknown(_INDEX):
+    if PIPELINE_INDEX not in source.files:
+        if encoder_folders(source) and source.is_unknown(PIPELINE_INDEX):
             raise InputError(
-                f"{source.name} is a pipeline, and its {_INDEX}, which decides the recipe, was "
-                "never downloaded. Run once with the network, or give --recipe."
+                f"{source.name} is a pipeline, and its {PIPELINE_INDEX}, which decides the "
+                "recipe, was never downloaded. Run once with the network, or give --recipe."
             )
         if encoder_folders(source):
             log.warning(
                 "%s has no %s, so it gets the default recipe. Give --recipe to choose.",
                 source.name,
-                _INDEX,
+                PIPELINE_INDEX,
             )
         return {}
-    pipeline = str(source.json(_INDEX).get("_class_name"))
+    pipeline = str(source.json(PIPELINE_INDEX).get("_class_name"))
     names = [
         name
         for name in recipes_of(pipeline, by_default=True)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.records import Json
-from tensorkiln.core.hub import ModelSource
+from tensorkiln.core.hub import PIPELINE_INDEX, ModelSource
 from tensorkiln.core.progress import log
 from tensorkiln.core.settings import invalid_fields
 from tensorkiln.core.wording import listing
@@ -32,7 +32,6 @@ _PIPELINES: dict[str, tuple[Normalisation, ...]] = {
     "Wan": ("statistics",),
 }
 _CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLQwenImage", "AutoencoderKLWan")
-_INDEX = "model_index.json"
 
 
 class VaeFamily(BaseModel, frozen=True):
@@ -107,7 +106,9 @@ def _normalisation(model: ModelSource, name: str, config: Json) -> Normalisation
         if {"latents_mean", "latents_std"} <= config.keys():
             possible.append("statistics_and_scale")
         possible.append("scale")
-    pipeline = str(model.json(_INDEX).get("_class_name")) if _INDEX in model.files else ""
+    pipeline = (
+        str(model.json(PIPELINE_INDEX).get("_class_name")) if PIPELINE_INDEX in model.files else ""
+    )
     known = next((ways for start, ways in _PIPELINES.items() if pipeline.startswith(start)), None)
     if known is None:
         if len(possible) > 2:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.files.members import Readable
 from tensorkiln.core.files.names import Kind
-from tensorkiln.core.hub import ModelSource
+from tensorkiln.core.hub import PIPELINE_INDEX, ModelSource
 from tensorkiln.store.format.rows import Row, TensorType
 from tensorkiln.store.pipeline import Measure
 from tensorkiln.vision.measuring import PlannedModel
@@ -18,7 +18,7 @@ from tensorkiln.vision.settings import MediaSettings
 
 
 def is_ming(model: ModelSource) -> bool:
-    if CONFIG not in model.files and "model_index.json" in model.files:
+    if CONFIG not in model.files and PIPELINE_INDEX in model.files:
         raise InputError(f"{model.name} is a diffusers pipeline. For its VAE, use embed-latents.")
     config = model.json(CONFIG)
     unnamed = "vision_config" in config and "model_type" not in config
