@@ -1,7 +1,9 @@
 """From the settings and the model's files to the setup that workers get. It loads no weights."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 
+from tensorkiln.core.errors import InputError
 from tensorkiln.core.fingerprint import Digests, digest_json
 from tensorkiln.core.hub import ModelSource, find_model, model_stamps
 from tensorkiln.core.progress import log
@@ -15,7 +17,7 @@ from tensorkiln.text.model_folder.sentence_modules import (
     name_unused_modules,
     read_sentence_modules,
 )
-from tensorkiln.text.recipes.choice import requested, require_fit
+from tensorkiln.text.recipes.choice import later_recipes, requested, require_fit
 from tensorkiln.text.recipes.recipe import Recipe
 from tensorkiln.text.recipes.resolve import OpenModel, resolve
 from tensorkiln.text.recipes.settings import RecipeSettings
@@ -27,17 +29,49 @@ from tensorkiln.weights.files import name_unused_files, require_plain_weights
 
 def plan_setup(settings: EmbedSettings, earlier: Setup, digests: Digests) -> TextSetup:
     """`settings.conversations` is settled by now."""
+    # The first release wrote no such key. Its choices hold while they give the same cache.
+    if earlier and earlier.get("passed_over", True):
+        with suppress(InputError):  # today's choices may fit, or else raise it again
+            setup = _plan(settings, earlier, digests, as_at_first=True)
+            if not setup["passed_over"]:
+                return setup
+            made_from = earlier["recipe"], earlier["fingerprint"]
+            if (setup["recipe"], setup["fingerprint"]) == made_from:
+                log.warning(
+                    "Version 0.1.0 made %s without %s, and it is updated in the same way. For "
+                    "today's result, build it in a new folder.",
+                    settings.out,
+                    " and without ".join(setup["passed_over"]),
+                )
+                return setup
+    return _plan(settings, earlier, digests, as_at_first=False)
+
+
+def _plan(
+    settings: EmbedSettings, earlier: Setup, digests: Digests, *, as_at_first: bool
+) -> TextSetup:
     earlier_recipe = earlier.get("recipe", {})
+    passed_over: list[str] = []
     source = find_model(settings.model, settings.revision, earlier.get("model"))
     stamps = digest_json(model_stamps(source.name))
-    wanted = requested(settings, source)
+    if as_at_first and settings.recipe is None and (names := later_recipes(source)):
+        passed_over.append(f"the recipe {' or '.join(names)}")
+        wanted = requested(settings.model_copy(update={"recipe": RecipeSettings()}), source)
+    else:
+        wanted = requested(settings, source)
     files = model_files.find_model_files(source, wanted.subfolder)
     require_fit(settings, wanted, source, files, earlier_recipe.get("subfolder"))
     _inspect_folder(source, files, wanted)
 
     templates, sentences = find_other_templates(source, files.tokenizer_folder), None
+    was_untemplated = as_at_first and earlier_recipe["template"] == "none"
+    if was_untemplated and wanted.template is None and templates.processors:
+        passed_over.append("the processor's chat template")
+        templates = templates._replace(processors=None)
     if wanted.output != "pooled":
         name_unused_modules(source, files.encoder_folder)
+    elif as_at_first and files.encoder_folder + MODULES in source.files:
+        passed_over.append(f"the pooling in {MODULES}")
     elif sentences := read_sentence_modules(source, files.encoder_folder):
         files = replace(files, pooling_weights=sentences.weights)
     model = model_files.fingerprint(source, files, digests)
@@ -74,6 +108,7 @@ def plan_setup(settings: EmbedSettings, earlier: Setup, digests: Digests) -> Tex
         "width": width,
         "corrected": corrected,
         "asked": asked,
+        "passed_over": passed_over,
     }
 
 

@@ -17,3 +17,5 @@ class TextSetup(TypedDict):
     """Whether transformers corrects this tokenizer by its name."""
     asked: str
     """A digest of all that the recipe was settled from."""
+    passed_over: list[str]
+    """What is not applied, because the first release made this cache without it."""

@@ -7,7 +7,7 @@ from tensorkiln.core.hub import PIPELINE_INDEX, ModelSource
 from tensorkiln.core.progress import log
 from tensorkiln.core.wording import some, suggestion
 from tensorkiln.text.model_files import ModelFiles, encoder_folders
-from tensorkiln.text.recipes.named import RECIPES, recipes_of
+from tensorkiln.text.recipes.named import KNOWN_AT_FIRST, RECIPES, recipes_of
 from tensorkiln.text.recipes.settings import RecipeSettings
 from tensorkiln.text.settings import EmbedSettings
 
@@ -26,6 +26,12 @@ def requested(settings: EmbedSettings, source: ModelSource) -> RecipeSettings:
     if "template_arguments" in base and flags.get("template", "chat") != "chat":
         base = base | {"template_arguments": None}
     return RecipeSettings(**base | flags)
+
+
+def later_recipes(source: ModelSource) -> list[str]:
+    """Those that this pipeline gets unasked, and did not get in the first release."""
+    pipeline = str(_index(source).get("_class_name"))
+    return [] if pipeline in KNOWN_AT_FIRST else recipes_of(pipeline, by_default=True)
 
 
 def require_fit(

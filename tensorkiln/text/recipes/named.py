@@ -97,6 +97,17 @@ RECIPES = {
 }
 
 
+# The first release gave every other pipeline the default recipe.
+KNOWN_AT_FIRST = {
+    *_variants("ZImage", *_EDITS),
+    *_variants("QwenImage", *_EDITS),
+    *_variants("Flux2Klein", "KV"),
+    *_variants("Flux", *_EDITS, "Fill", "Control", "Kontext"),
+    *_variants("StableDiffusion3", *_EDITS),
+    *_variants("Wan", "ImageToVideo", "VACE"),
+}
+
+
 def recipes_of(pipeline: object, *, by_default: bool = False) -> list[str]:
     """By the pipeline's class. With `by_default`, only those that need not be asked for."""
     return [
