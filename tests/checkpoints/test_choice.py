@@ -44,6 +44,7 @@ def newest_of(names):
         ("epoch_1_5000", "epoch_1_9000"),
         ("checkpoint-900-of-5000", "checkpoint-1000-of-5000"),
         ("ckpt_1_9000", "ckpt_1_10000"),
+        ("model-v9", "model-v10"),
     ],
 )
 def test_the_later_name_wins(older, newer):
@@ -61,6 +62,8 @@ def test_the_later_name_wins(older, newer):
         ("loss=2.91", "loss=1.45"),
         ("step_900_stage1", "step_100_stage2"),
         ("step-900-sft", "step-100-dpo"),
+        ("sft-v2", "dpo-v1"),
+        ("model-v2", "final"),
     ],
 )
 def test_an_unclear_order_is_asked_about(names):

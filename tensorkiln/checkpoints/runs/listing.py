@@ -25,6 +25,7 @@ _STEP_FOLDER_DEPTH = 3
 _OPTIMIZER = re.compile(r"optim(izer)?(_[0-9]+)?")
 # torchtitan and accelerate keep the steps in a folder of this name.
 _HOLDERS = ("checkpoint", "checkpoints")
+_VERSIONED = re.compile(r"(.*(?<![a-z])(?:v|version)[-_=]?)(0|[1-9][0-9]*)", re.IGNORECASE)
 _NEVER_NEWEST = re.compile(r"(?<![a-z])(best|init|initial|base|pretrained)(?![a-z])")
 
 
@@ -152,6 +153,11 @@ def newest(saved: Sequence[Checkpoint]) -> Checkpoint:
         for one in rivals or saved
         if not any(one.progress.is_before(other.progress) for other in reversed(rivals))
     ]
+    # model-v1 and model-v2 give no step, but they do give an order.
+    versions = [found for one in latest if (found := _VERSIONED.fullmatch(one.name))]
+    names = {found[0] for found in versions}
+    if len(names) == len(latest) and len({found[1] for found in versions}) == 1:
+        return max(latest, key=lambda one: last_number(one.name) or 0)
     if len(latest) > 1:
         raise InputError(
             f"{latest[0].entry.parent}: the names do not say which is the newest of "
