@@ -10,12 +10,13 @@ from typing import Any
 import dagster as dg
 
 from tensorkiln.assets import cache_metadata as describe
-from tensorkiln.assets.group import INPUTS_CHECK, Group
+from tensorkiln.assets.encoding import AGREEMENT_CHECK, SAME, EncodingGroup, not_checked
+from tensorkiln.assets.group import INPUTS_CHECK
 from tensorkiln.assets.instance import partition_event, provenance, set_partitions, unmaterialized
 from tensorkiln.assets.reporting import Events, plain_markdown
-from tensorkiln.assets.runs import REBUILD_TAG, Run, keys_between
+from tensorkiln.assets.runs import Run, keys_between
 from tensorkiln.assets.sources import Source
-from tensorkiln.core.checks import Check, CheckError
+from tensorkiln.core.checks import Check
 from tensorkiln.core.errors import KilnError
 from tensorkiln.core.hub import model_stamps
 from tensorkiln.core.status import Status
@@ -23,7 +24,6 @@ from tensorkiln.project.file import Project
 from tensorkiln.project.lineage import Reference, references
 from tensorkiln.resources import lease, torchrun
 from tensorkiln.resources.encoder import EncoderResource
-from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.status import cache_status, rebuild_cost
@@ -38,17 +38,15 @@ from tensorkiln.text.settings import EmbedSettings
 
 # It changes only with the tensors: Dagster shows another code version as unsynced.
 _CODE_VERSION = "store-1"
-_SAME = "same_model_and_recipe"
-_TABLE_CHECKS = {_SAME: "The model and recipe are those that the cache was made with."}
-_SHARD_CHECKS = {"agrees_with_plain_pass": "Sampled rows match the whole model's plain pass."}
-_CACHE_CHECKS = _SHARD_CHECKS | {
+_TABLE_CHECKS = {SAME: "The model and recipe are those that the cache was made with."}
+_CACHE_CHECKS = AGREEMENT_CHECK | {
     "every_id_present": "Every planned id is in a sound shard.",
     "no_rows_skipped": "No bad input was left out.",
 }
 
 
-class CacheGroup(Group[CacheSettings]):
-    verb, units = "encoded", "shards"
+class CacheGroup(EncodingGroup[CacheSettings]):
+    units = "shards"
     jobs = MappingProxyType(
         {
             "shards": (["shards"], "Build a range of shards, and publish nothing."),
@@ -63,9 +61,8 @@ class CacheGroup(Group[CacheSettings]):
 
     def __init__(self, pipeline: Pipeline, name: str, entry: Any, project: Project) -> None:
         super().__init__(name, entry, project)
-        self.pipeline, self.folder = pipeline, Folder(entry.out)
-        self.table, self.pool = f"{pipeline.subject}_table", project.settings.compute.pool
-        self._encoder, self._auto = f"tensorkiln_{name}_encoder", entry.rebuild == "auto"
+        self.pipeline, self.table = pipeline, f"{pipeline.subject}_table"
+        self._encoder = f"tensorkiln_{name}_encoder"
         self._references = references(entry).values()
         self._resolved = partial(project.lineage.resolved, self.settings)
         self.resources[self._encoder] = EncoderResource.of(entry)
@@ -117,7 +114,7 @@ class CacheGroup(Group[CacheSettings]):
             "Checked safetensors files. A range of them is one run and one model load.",
             deps=[self.table],
             kinds={"pytorch", "safetensors"},
-            checks=_SHARD_CHECKS,
+            checks=AGREEMENT_CHECK,
             partitions_def=self.partitions,
             backfill_policy=dg.BackfillPolicy.single_run(),
         )
@@ -163,21 +160,11 @@ class CacheGroup(Group[CacheSettings]):
         return [Run(f"{self.name}_{'build' if completes else 'shards'}", first, last)]
 
     def status(self, *, rehearsed: bool) -> Status:
-        return cache_status(self.name, self.pipeline, self._resolved(), rebuild=self._auto)
+        return cache_status(self.name, self.pipeline, self._resolved(), rebuild=self.auto)
 
     def warnings(self) -> list[str]:
         plan = read_plan(self.folder)
         return skip_warnings(self.folder, plan) if plan and is_published(self.folder, plan) else []
-
-    def exists(self) -> bool:
-        return self.folder.current() is not None
-
-    def needs_decision(self) -> bool:
-        return self.exists() and not self._auto
-
-    def conditions(self) -> object:
-        own = self.settings.model_dump(mode="json", include=self.settings.compute_fields)
-        return [own, self._auto, self.project.settings.compute.model_dump(mode="json")]
 
     def starting_early(self, *, rebuild: bool) -> AbstractContextManager[None]:
         """Planning prompts takes seconds to import transformers, and so does their encoder."""
@@ -199,24 +186,19 @@ class CacheGroup(Group[CacheSettings]):
         self, context: dg.AssetExecutionContext
     ) -> Generator[Check, None, tuple[CachePlan, CacheSettings]]:
         settings = self._resolved().up_to(self.cutoff(context))
-        rebuild = self._auto or REBUILD_TAG in context.run.tags
-        found = [Check(_SAME, False, "Not checked: see inputs_usable.", blocking=False)]
+        rebuild, found = self.rebuilds(context), [not_checked(SAME)]
         try:
             with writing(self.folder):
-                accept = partial(found.append, Check(_SAME, True))
+                accept = partial(found.append, Check(SAME, True))
                 plan = plan_cache(self.pipeline, settings, rebuild=rebuild, on_accepted=accept)
                 set_partitions(context.instance, self.partitions_name, [*map(str, plan.all_units)])
         except RebuildError as error:
-            detail = (
-                f"{error.summary} A rebuild would {rebuild_cost(self.pipeline, settings)[0]}. "
-                f"To accept that, run the job {self.name}_rebuild, or tensorkiln backfill "
-                f"{self.name} --rebuild. Or undo the change."
-            )
-            raise CheckError("The cache needs a decision:", [Check(_SAME, False, detail)]) from None
+            cost = rebuild_cost(self.pipeline, settings)[0]
+            raise self.undecided("cache", f"{error.summary} A rebuild would {cost}.") from None
         except KilnError:
             yield found[-1]
             raise
-        yield Check(_SAME, True)
+        yield Check(SAME, True)
         return plan, settings
 
     def _behind(self, instance: dg.DagsterInstance, plan: CachePlan) -> set[int]:

@@ -29,7 +29,7 @@ from tensorkiln.project.lineage import Entry
 from tensorkiln.resources import lease
 
 Body = Callable[[dg.AssetExecutionContext], Events]
-"""Beside Dagster's events it yields `Check`s, of its own asset or of one upstream."""
+"""Beside Dagster's events it yields `Check`s, of its own asset or of one of its `deps`."""
 
 INPUTS_CHECK = {"inputs_usable": "The sources and settings can be read. If not, this says where."}
 _RETRIES = 2
@@ -52,7 +52,7 @@ class Group(ABC, Generic[Entry]):
         self.partitions_name = f"{name}_{self.units}"
         self.partitions = dg.DynamicPartitionsDefinition(name=self.partitions_name)
         self.resources: dict[str, Any] = {}
-        self._checks: list[dg.AssetCheckKey] = []
+        self._checks: dict[str, list[dg.AssetCheckKey]] = {}
 
     @cached_property
     @abstractmethod
@@ -78,7 +78,7 @@ class Group(ABC, Generic[Entry]):
         """What holds for the result, built now or not. It raises if there is none."""
 
     def exists(self) -> bool:
-        """Whether any version is published. Asked only of a group that waits for another."""
+        """Whether any version is published. Asked only of a group that can wait for another."""
         return False
 
     def needs_decision(self) -> bool:
@@ -139,14 +139,21 @@ class Group(ABC, Generic[Entry]):
         deps: Sequence[str | dg.AssetKey],
         checks: Mapping[str, str] | None = None,
         partition_label: str | None = None,
+        reads_all: bool = True,
         **options: Any,
     ) -> Callable[[Body], dg.AssetsDefinition]:
-        """`dagster.asset`, for a body that runs under a lease. Define them from upstream down."""
+        """`dagster.asset`, for a body that runs under a lease. Define them from upstream down.
+
+        The body also reports the checks of those `deps` that are given by name. Unless it
+        `reads_all` of the inputs, it can find them unusable, but never usable.
+        """
         specs = [
             dg.AssetCheckSpec(check, asset=self.key(name), description=meaning)
             for check, meaning in (checks or {}).items()
         ]
-        self._checks = known = [*self._checks, *(spec.key for spec in specs)]
+        self._checks[name] = [spec.key for spec in specs]
+        named = [one for one in (*deps, name) if isinstance(one, str)]
+        known = [key for one in named for key in self._checks.get(one, ())]
         define = dg.asset(
             key=self.key(name),
             description=description,
@@ -161,7 +168,7 @@ class Group(ABC, Generic[Entry]):
             @wraps(body)
             def step(context: dg.AssetExecutionContext) -> Events:
                 about = {partition_label: context.partition_key} if partition_label else {}
-                yield from self._step(context, body, known, about)
+                yield from self._step(context, body, known, about, reads_all=reads_all)
 
             return cast("dg.AssetsDefinition", define(step))
 
@@ -173,9 +180,11 @@ class Group(ABC, Generic[Entry]):
         body: Body,
         known: list[dg.AssetCheckKey],
         about: Metadata,
+        *,
+        reads_all: bool,
     ) -> Events:
         """Our log goes to the run, our checks to their assets, and an error fails it in words."""
-        checks, failure = [Check("inputs_usable", True)], None
+        checks, failure = [Check("inputs_usable", True)] if reads_all else [], None
         try:
             with (
                 forwarding_log(context.log.log),

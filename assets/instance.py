@@ -6,6 +6,7 @@ from typing import Any
 import dagster as dg
 
 VERSION_TAG = "dagster/data_version"
+"""Private, but an event that a step or sensor makes itself has no other place for its version."""
 
 
 def set_partitions(instance: dg.DagsterInstance, name: str, keys: Sequence[str]) -> None:
@@ -63,6 +64,7 @@ def observed_versions(
 
 def last_run_failed(instance: dg.DagsterInstance, asset: dg.AssetKey) -> bool:
     """Then the asset and its checks show as failed."""
+    # The record's fields are private, and no public call gives the run that last planned an asset.
     records = instance.get_asset_records([asset])
     last = records[0].asset_entry.last_run_id if records else None
     run = instance.get_run_by_id(last) if last else None
@@ -71,7 +73,7 @@ def last_run_failed(instance: dg.DagsterInstance, asset: dg.AssetKey) -> bool:
 
 def provenance(instance: dg.DagsterInstance, code: str, source: dg.AssetKey) -> dict[str, str]:
     """The tags that Dagster gives a step's own result. Without them it goes by the clock, and so
-    would show every partition as unsynced after the next plan."""
+    would show every partition as unsynced after the next plan. It has no public way to set them."""
     tags, name = {"dagster/code_version": code}, source.to_user_string()
     for record in instance.fetch_materializations(source, limit=1).records:
         made = record.asset_materialization

@@ -24,6 +24,7 @@ class Run(NamedTuple):
 
     @property
     def tags(self) -> dict[str, str]:
+        # `RunRequest` and `execute_in_process` both take a range only as these tags.
         if self.first and self.last:
             prefix = "dagster/asset_partition_range"
             return {f"{prefix}_start": self.first, f"{prefix}_end": self.last}

@@ -1,26 +1,30 @@
 """A training set: its data and pipeline -> the planned samples -> its caches -> the set."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
 
 import dagster as dg
 
 from tensorkiln.assets import cache_metadata, reporting
-from tensorkiln.assets.group import INPUTS_CHECK, Group
+from tensorkiln.assets.encoding import AGREEMENT_CHECK, SAME, EncodingGroup, not_checked
+from tensorkiln.assets.group import INPUTS_CHECK
+from tensorkiln.assets.instance import shown
 from tensorkiln.assets.reporting import Events, Metadata, plain_markdown
-from tensorkiln.assets.runs import REBUILD_TAG, Run
+from tensorkiln.assets.runs import Run
 from tensorkiln.assets.sources import Source
-from tensorkiln.core.checks import Check, CheckError
-from tensorkiln.core.errors import InputError
-from tensorkiln.core.fingerprint import Stamps, digest_json
+from tensorkiln.core.checks import Check
+from tensorkiln.core.errors import InputError, KilnError
+from tensorkiln.core.files.records import Json
+from tensorkiln.core.fingerprint import Stamps
 from tensorkiln.core.hub import model_stamps
 from tensorkiln.core.progress import each_line_once
-from tensorkiln.core.status import Status
+from tensorkiln.core.status import State, Status
 from tensorkiln.core.wording import counted, listing
 from tensorkiln.project.file import Project
 from tensorkiln.project.schema import SetEntry
 from tensorkiln.resources import lease, torchrun
+from tensorkiln.store.format.catalogue import Catalogue
 from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.update import writing
 from tensorkiln.store.write.counts import Counts, counting, forecast
@@ -36,12 +40,11 @@ from tensorkiln.vision.latents.info import summarise
 
 _CODE_VERSION = "set-1"
 _TEXT = "text"
-_SAME, _MATCH = "same_model_and_recipe", "pictures_and_captions_match"
+_MATCH = "pictures_and_captions_match"
 _TABLE_CHECKS = {
-    _SAME: "The models and buckets are those that the caches were made with.",
+    SAME: "The models and buckets are those that the caches were made with.",
     _MATCH: "Every picture has a caption and an id of its own, and every caption a picture.",
 }
-_CACHE_CHECKS = {"agrees_with_plain_pass": "Sampled rows match the whole model's plain pass."}
 _SET_CHECKS = {"no_rows_skipped": "No picture or caption was left out."}
 _CACHES = {
     LATENTS: "The VAE's latents of the pictures.",
@@ -50,12 +53,11 @@ _CACHES = {
 }
 
 
-class SetGroup(Group[SetEntry]):
-    verb, units, table = "encoded", "samples", "sample_table"
+class SetGroup(EncodingGroup[SetEntry]):
+    units, table = "samples", "sample_table"
 
     def __init__(self, name: str, entry: SetEntry, project: Project) -> None:
         super().__init__(name, entry, project)
-        self.pool, self.folder = project.settings.compute.pool, Folder(entry.out)
         self._caches = [one for one in _CACHES if one != FEATURES or entry.features]
         built = [*self._caches, "set"]
         self.jobs = {
@@ -87,6 +89,7 @@ class SetGroup(Group[SetEntry]):
     def assets(self) -> list[dg.AssetsDefinition]:
         sources = [source.key.path[1] for source in self.sources]
         asset = partial(self.asset, code_version=_CODE_VERSION)
+        encoding = partial(asset, pool=self.pool, resources=[torchrun.KEY])
 
         @asset(
             self.table,
@@ -96,42 +99,57 @@ class SetGroup(Group[SetEntry]):
             checks=_TABLE_CHECKS | INPUTS_CHECK,
         )
         def table(context: dg.AssetExecutionContext) -> Events:
-            self.cutoff(context)
-            work = self._preparation(context)
-            plan = yield from self._plan(work)
-            record = work.fresh()
-            done = record and self.shows(context.instance, "set", record["version"])
+            with self._preparing(context) as work:
+                plan = yield from _plan(work)
+                record = work.fresh()
+            done = record and self._shows_all(context.instance, record["version"])
             identity = {name: one.spec.identity for name, (_, one) in plan.plans.items()}
             runs = [] if done else [Run(f"{self.name}_publish")]
             yield from self.planned(identity, _table_metadata(work, plan), runs)
 
         def cache(name: str) -> dg.AssetsDefinition:
-            @asset(
+            @encoding(
                 name,
                 _CACHES[name],
                 deps=[*sources, self.table],
                 kinds={"pytorch", "safetensors"},
-                checks=_CACHE_CHECKS,
-                pool=self.pool,
-                resources=[torchrun.KEY],
+                checks=AGREEMENT_CHECK,
+                reads_all=False,
             )
             def build(context: dg.AssetExecutionContext) -> Events:
-                work = self._preparation(context)
-                parts = [p for p in work.parts if (p.name if p.name in _CACHES else _TEXT) == name]
-                yield from _build(context, work, parts)
+                metadata: Metadata = {}
+                versions, stored = [], cache_metadata.StoredShards()
+                with self._preparing(context) as work:
+                    parts = [one for one in work.parts if _asset_of(one) == name]
+                    for part in parts:
+                        catalogue, new = _build(context, work, part)
+                        plan = required_plan(folder := Folder(part.settings.out))
+                        own = cache_metadata.cache(part.pipeline, folder, plan, catalogue, new=new)
+                        metadata |= own if len(parts) == 1 else _named_after(part, own)
+                        shards = cache_metadata.stored_shards(folder, plan, plan.all_units)
+                        stored |= dict(enumerate(shards.values(), len(stored)))
+                        versions.append(catalogue.version)
+                yield self.published(context, " ".join(versions), metadata)
+                yield cache_metadata.agreement(stored)
 
             return build
 
-        @asset(
+        @encoding(
             "set",
-            "The version that trainers read. It pins one version of each cache.",
-            deps=[*sources, self.table, *self._caches],
+            "The version that trainers read. It first builds whatever its caches still lack.",
+            # By key: each cache has a check of the same name, and one result is not of them all.
+            deps=[*sources, self.table, *map(self.key, self._caches)],
             kinds={"arrow"},
             checks=_SET_CHECKS,
         )
         def published(context: dg.AssetExecutionContext) -> Events:
-            work = self._preparation(context)
-            record = work.fresh() or work.publish()
+            with self._preparing(context) as work:
+                yield from _plan(work)
+                if not (record := work.fresh()):
+                    # A file may have come since, or another set may have updated a shared cache.
+                    for part in work.parts:
+                        _build(context, work, part)
+                    record = work.publish()
             pins = open_set(self.folder, None).spec.setup["caches"]
             metadata = {
                 "dagster/row_count": record["samples"],
@@ -151,10 +169,10 @@ class SetGroup(Group[SetEntry]):
         raise InputError(f"{self.name} is a training set, which is built whole. Drop --partitions.")
 
     def status(self, *, rehearsed: bool) -> Status:
-        work = Preparation(self.settings, rebuild=self.settings.rebuild == "auto")
+        work = Preparation(self.settings, rebuild=self.auto)
         remedy = f"tensorkiln backfill {self.name}"
         if record := work.fresh():
-            return Status("fresh", self.warnings(), counts={"samples": record["samples"]})
+            return Status("fresh", _left_out(record), counts={"samples": record["samples"]})
         try:
             with each_line_once():
                 plan = work.plan(dry_run=True)
@@ -170,23 +188,11 @@ class SetGroup(Group[SetEntry]):
         if removed := plan.joined.removed.total():
             reasons.append(f"{counted(removed, 'samples')} to remove")
         figures = {"samples": len(plan.joined.rows), "caches": counts}
-        state: Any = "stale" if self.exists() else "missing"
+        state: State = "stale" if self.exists() else "missing"
         return Status(state, reasons or ["it has to be published again"], remedy, figures)
 
     def warnings(self) -> list[str]:
-        left_out = Preparation(self.settings).record().get("left_out")
-        return (
-            [listing(f"{len(left_out):,} of the inputs are left out:", left_out)]
-            if left_out
-            else []
-        )
-
-    def exists(self) -> bool:
-        return self.folder.current() is not None
-
-    def conditions(self) -> object:
-        own = self.settings.model_dump(mode="json", include=self.settings.compute_fields)
-        return [own, self.settings.rebuild, self.project.settings.compute.model_dump(mode="json")]
+        return _left_out(Preparation(self.settings).record())
 
     def counting(self) -> Callable[[], Counts]:
         parts = Preparation(self.settings).parts
@@ -201,53 +207,61 @@ class SetGroup(Group[SetEntry]):
 
         return counts
 
-    def _preparation(self, context: dg.AssetExecutionContext) -> Preparation:
-        rebuild = self.settings.rebuild == "auto" or REBUILD_TAG in context.run.tags
-        return Preparation(self.settings, rebuild=rebuild)
-
-    def _plan(self, work: Preparation) -> Generator[Check, None, SetPlan]:
+    @contextmanager
+    def _preparing(self, context: dg.AssetExecutionContext) -> Iterator[Preparation]:
+        self.cutoff(context)  # neither source is divisible, so this waits for all, or raises
         try:
             with each_line_once():
-                plan = work.plan()
+                yield Preparation(self.settings, rebuild=self.rebuilds(context))
         except RebuildError as error:
-            detail = (
-                f"{error.summary} To accept that, run the job {self.name}_rebuild, or tensorkiln "
-                f"backfill {self.name} --rebuild. Or undo the change."
-            )
-            raise CheckError("The set needs a decision:", [Check(_SAME, False, detail)]) from None
-        except MismatchError as error:
-            yield Check(_SAME, True)
-            yield Check.of_offenders(_MATCH, error.left_out, "The run's error has the remedies.")
-            raise
-        yield Check(_SAME, True)
-        yield Check.of_offenders(
-            _MATCH, plan.joined.left_out(), "They are skipped.", blocking=False
-        )
-        return plan
+            raise self.undecided("set", error.summary) from None
+
+    def _shows_all(self, instance: dg.DagsterInstance, version: str) -> bool:
+        """A cache's version is taken as it is shown: a shared one moves on without this set."""
+        versions = {name: shown(instance, self.key(name), "version") for name in self._caches}
+        return all(self.shows(instance, *one) for one in (versions | {"set": version}).items())
 
 
-def _build(context: dg.AssetExecutionContext, work: Preparation, parts: list[Part]) -> Events:
+def _plan(work: Preparation) -> Generator[Check, None, SetPlan]:
+    try:
+        plan = work.plan()
+    except MismatchError as error:
+        yield Check(SAME, True)
+        yield Check.of_offenders(_MATCH, error.left_out, "The run's error has the remedies.")
+        raise
+    except KilnError:
+        yield from map(not_checked, _TABLE_CHECKS)
+        raise
+    yield Check(SAME, True)
+    yield Check.of_offenders(_MATCH, plan.joined.left_out(), "They are skipped.", blocking=False)
+    return plan
+
+
+def _build(
+    context: dg.AssetExecutionContext, work: Preparation, part: Part
+) -> tuple[Catalogue, bool]:
+    """The cache's version, and whether it is this call that published it."""
     launcher, own = getattr(context.resources, torchrun.KEY), getattr(context.resources, lease.KEY)
-    metadata: Metadata = {}
-    versions, stored = [], cache_metadata.StoredShards()
-    for part in parts:
-        folder, plan = work.plan_cache(part)
-        new = not is_committed(folder, plan)
-        if units := pending_units(folder, plan):
-            with writing(folder, team="dagster-builds"):
-                list(launcher.build(context, own, part.pipeline, part.settings, units))
-        with writing(folder):
-            catalogue = publish(folder, plan)
-        plan, prefix = required_plan(folder), f"{part.name}/" * (len(parts) > 1)
-        shown = cache_metadata.cache(part.pipeline, folder, plan, catalogue, new=new)
-        metadata |= {prefix + name.removeprefix("dagster/"): one for name, one in shown.items()}
-        shards = cache_metadata.stored_shards(folder, plan, plan.all_units)
-        stored |= dict(enumerate(shards.values(), len(stored)))
-        versions.append(catalogue.version)
-    yield dg.MaterializeResult(
-        metadata=metadata, data_version=dg.DataVersion(digest_json(versions))
-    )
-    yield cache_metadata.agreement(stored)
+    folder, plan = work.plan_cache(part)
+    new = not is_committed(folder, plan)
+    if units := pending_units(folder, plan):
+        with writing(folder, team="dagster-builds"):
+            list(launcher.build(context, own, part.pipeline, part.settings, units))
+    with writing(folder):
+        return publish(folder, plan), new
+
+
+def _asset_of(part: Part) -> str:
+    return part.name if part.name in _CACHES else _TEXT
+
+
+def _named_after(part: Part, metadata: Metadata) -> Metadata:
+    return {f"{part.name}/{name.removeprefix('dagster/')}": one for name, one in metadata.items()}
+
+
+def _left_out(record: Json) -> list[str]:
+    found = record.get("left_out")
+    return [listing(f"{len(found):,} of the inputs are left out:", found)] if found else []
 
 
 def _table_metadata(work: Preparation, plan: SetPlan) -> Metadata:

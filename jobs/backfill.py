@@ -53,10 +53,12 @@ def backfill(
         log.info("Running %s", run)
         outcome.runs.append(run_id := str(uuid.uuid4()))
         with _stoppable(instance, run_id, group.pool):
+            # Not marked as public, but the public `get_job_def` warns, and says to call this.
             result = definitions.resolve_job_def(run.job).execute_in_process(
                 _SILENT, instance, raise_on_error=False, run_id=run_id, tags=run.tags | tags
             )
-        for event in result.get_asset_materialization_events():
+        # Here and in `_failure`: an event's payload has no public accessor.
+        for event in (one for one in result.all_events if one.is_step_materialization):
             flag = event.materialization.metadata.get(f"{group.verb}_now")
             outcome.counts[group.verb] += bool(flag and flag.value)
         if not result.dagster_run.is_success:

@@ -142,6 +142,7 @@ def _next_run(
 def _is_over(group: Group[Any], tries: Sequence[dg.RunRecord]) -> bool:
     """Newest first. A step has its own retries, so only a run that was killed is launched again."""
     runs = [record.dagster_run for record in tries]
+    # The tag is private. Nothing public tells a failed step from a run that died.
     killed = [
         run.status in _ENDED_BADLY and run.tags.get("dagster/failure_reason") != "STEP_FAILURE"
         for run in runs
