@@ -54,6 +54,19 @@ def test_the_graph_has_the_edge(project, tuned):
     assert "the newest release of tuned" in specs["train/encoder"].description
 
 
+@pytest.mark.parametrize("epoch", [None, 1])
+def test_only_a_plan_that_follows_the_newest_release_depends_on_all(project, tuned, epoch):
+    tuned.configure(model={"release": "tuned", "epoch": epoch})
+    table = project.definitions.resolve_asset_graph().get(dg.AssetKey(["train", "prompt_table"]))
+    assert (dg.AssetKey(["tuned", "converted"]) in table.parent_keys) == (epoch is None)
+
+
+def test_a_cache_waits_for_a_series_that_cannot_be_read(project, tuned):
+    (project.root / "run").rmdir()
+    status = project.status("train")
+    assert (status["state"], status["reasons"][0][:15]) == ("blocked", "waits for tuned")
+
+
 def test_by_default_a_new_release_needs_a_decision(project, tuned):
     tuned.configure(rebuild="ask")
     tuned.save(1)
@@ -108,6 +121,8 @@ def test_a_refused_epoch_is_passed_over_and_a_damaged_release_is_not(project, tu
     weights = project.root / "releases/step-2/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")
     assert backfill(project, "train", status=1)["train"]["errors"][0].startswith("waits for tuned")
+    assert not project.execute("train_plan").success  # by hand, it does not wait
+    assert "waits for tuned" in project.check("train", "prompt_table", "inputs_usable").description
 
 
 def test_the_sensors_take_a_checkpoint_down_to_the_cache(project, tuned, built):
@@ -140,6 +155,11 @@ def test_a_wrong_reference_is_refused_on_loading(project, tuned, changes, said):
     error = project.run("status", status=2).err
     assert said in error
     assert "embeddings.train" in error
+
+
+def test_a_cache_is_no_release(project, tuned):
+    tuned.configure(others={"other": {"model": {"release": "train"}, "prompts": "p", "out": "o"}})
+    assert "checkpoints has no entry 'train'. It has 'tuned'" in project.run("status", status=2).err
 
 
 def test_two_caches_that_name_each_other_are_a_cycle(project, tuned):
