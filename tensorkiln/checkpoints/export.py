@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 DIFFUSERS_CLASS = "_class_name"
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module"}
 
-Reference = Callable[["Tensor", list[int]], "Tensor"]
+ReferenceLogits = Callable[["Tensor", list[int]], "Tensor"]
 """Logits for a batch of ids, given the length of each row's prefix."""
 
 
@@ -46,7 +46,7 @@ class Export:
     """Pairs that must be equal, because only one of the two is written."""
     uncast: Collection[str] = ()
     """The tensors that keep the dtype they were saved in."""
-    reference: Reference | None = None
+    reference: ReferenceLogits | None = None
     prompt: list[int] | None = None
     """Ids to generate from, where the family has a prompt format."""
     lora: Lora | None = None

@@ -25,7 +25,7 @@ KeysValues = tuple[Tensor, Tensor]
 Cache = list[KeysValues]
 
 
-class Block(nn.Module):
+class TinyBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(WIDTH)
@@ -68,7 +68,7 @@ class TinyDecoder(nn.Module):
         super().__init__()
         self.token_embedding = nn.Embedding(len(TOKENS), WIDTH)
         self.position_embedding = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(TinyBlock() for _ in range(LAYERS))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, len(TOKENS)))
 
     def forward(

@@ -17,11 +17,11 @@ from tensorkiln.store.format.rows import Row
 from tensorkiln.text import model_files
 from tensorkiln.text.forward.budget import CPU_GROWTH, default_budget
 from tensorkiln.text.forward.delta_rule import lacks_fla
-from tensorkiln.text.forward.head import Head
+from tensorkiln.text.forward.head import LanguageHead
 from tensorkiln.text.forward.passes import Passes
 from tensorkiln.text.forward.trial import choose_path, filler
 from tensorkiln.text.model import beside_each
-from tensorkiln.text.reference import Reference, prompt_too_large
+from tensorkiln.text.reference import ReferenceModel, prompt_too_large
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.setup import TextSetup
 
@@ -34,7 +34,7 @@ class TextEncoder:
         planned = ModelSource(**setup["model"]), model_files.ModelFiles(**setup["files"])
         text_config = model_files.text_config(model_files.open_config(*planned))
         dtype = devices.choose_dtype(settings.compute_dtype, self._device, text_config.hidden_size)
-        self.reference = reference = Reference(setup, self._device, dtype)
+        self.reference = reference = ReferenceModel(setup, self._device, dtype)
         self._recipe, self._width = reference.recipe, setup["width"]
         self.loaded_at = time.time()
 
@@ -46,7 +46,7 @@ class TextEncoder:
                 reference.source.name,
             )
         models = reference.language_models
-        head = Head(models.rounded, self._recipe.top_logprobs) if models else None
+        head = LanguageHead(models.rounded, self._recipe.top_logprobs) if models else None
         # A budget that was given is a limit, and a GPU's is all that its memory allows.
         may_grow = self._recipe.conversations and not settings.token_budget
         growth = CPU_GROWTH if may_grow and self._device.type == "cpu" else 1

@@ -36,7 +36,7 @@ class LanguageModels(NamedTuple):
     """In the type that the run computes in."""
 
 
-class Reference:
+class ReferenceModel:
     def __init__(self, setup: TextSetup, device: torch.device, dtype: torch.dtype) -> None:
         self.source = source = ModelSource(**setup["model"])
         self.files = files = model_files.ModelFiles(**setup["files"])

@@ -28,22 +28,22 @@ _LONGEST_STEM_BYTES = 180
 _KLEIN_9B_WIDTH = 3 * 4096
 
 
-class Architecture(NamedTuple):
+class MusubiModel(NamedTuple):
     short: str
     full: str
     text_key: str
 
 
 _ARCHITECTURES = {
-    "wan": Architecture("wan", "wan", "varlen_t5"),
-    "qwen-image": Architecture("qi", "qwen_image", "varlen_vl_embed"),
-    "z-image": Architecture("zi", "z_image", "varlen_llm_embed"),
-    "flux2-klein": Architecture("f2k4b", "flux_2_klein_4b", "ctx_vec"),
+    "wan": MusubiModel("wan", "wan", "varlen_t5"),
+    "qwen-image": MusubiModel("qi", "qwen_image", "varlen_vl_embed"),
+    "z-image": MusubiModel("zi", "z_image", "varlen_llm_embed"),
+    "flux2-klein": MusubiModel("f2k4b", "flux_2_klein_4b", "ctx_vec"),
 }
-_KLEIN_9B = Architecture("f2k9b", "flux_2_klein_9b", "ctx_vec")
+_KLEIN_9B = MusubiModel("f2k9b", "flux_2_klein_9b", "ctx_vec")
 
 
-class File(NamedTuple):
+class CacheFile(NamedTuple):
     name: str
     metadata: dict[str, str]
     tensors: Callable[[], dict[str, torch.Tensor]]
@@ -94,7 +94,7 @@ def export_musubi(samples: TrainingSet, out: Path, *, dry_run: bool) -> dict[str
     }
 
 
-def _architecture(samples: TrainingSet) -> Architecture:
+def _architecture(samples: TrainingSet) -> MusubiModel:
     family, recipe = samples._setup["family"], samples._catalogue.spec.identity[LATENTS]
     if family not in _ARCHITECTURES:
         raise InputError(
@@ -111,7 +111,9 @@ def _architecture(samples: TrainingSet) -> Architecture:
     return _KLEIN_9B if wide else _ARCHITECTURES[family]
 
 
-def _files(samples: TrainingSet, architecture: Architecture, *, as_clips: bool) -> Iterator[File]:
+def _files(
+    samples: TrainingSet, architecture: MusubiModel, *, as_clips: bool
+) -> Iterator[CacheFile]:
     family, identity = samples._setup["family"], samples._catalogue.spec.identity
     latents, texts = samples._caches[LATENTS], samples._caches[family]
     common = {"architecture": architecture.full, "format_version": "1.0.1"}
@@ -127,10 +129,10 @@ def _files(samples: TrainingSet, architecture: Architecture, *, as_clips: bool) 
         own[_OURS] = _origin(identity[LATENTS], latents._find(sample.picture)[0].key)
         clip = f"_00000-{frames:03d}" if as_clips else ""
         name = f"{stem}{clip}_{width:04d}x{height:04d}_{architecture.short}.safetensors"
-        yield File(name, common | own, partial(_latent, samples, sample.picture))
+        yield CacheFile(name, common | own, partial(_latent, samples, sample.picture))
         own = {"caption1": caption["source"], _OURS: _origin(identity[family], caption["source"])}
         text = partial(_text, samples, architecture.text_key, sample.captions[0])
-        yield File(f"{stem}_{architecture.short}_te.safetensors", common | own, text)
+        yield CacheFile(f"{stem}_{architecture.short}_te.safetensors", common | own, text)
     lost = [f"the {what} of {counted(count, 'samples')}" for what, count in (+unused).items()]
     lost += [f"the copies {one}" for one in samples._setup["copies"][1:]]
     lost += ["the features"] * ("features" in samples._caches)

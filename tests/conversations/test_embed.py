@@ -101,12 +101,12 @@ def test_no_sequence_has_its_full_logits(embed_chats, chat_model):
 
 @pytest.mark.parametrize(("longer_than", "message"), [(0, "does not work"), (64, "was not stored")])
 def test_wrong_logprobs_are_not_stored(embed_chats, monkeypatch, tmp_path, longer_than, message):
-    honest = head.Head.__call__
+    honest = head.LanguageHead.__call__
 
     def hot(self, states, dtype):
         return honest(self, states * (1.02 if len(states) > longer_than else 1), dtype)
 
-    monkeypatch.setattr(head.Head, "__call__", hot)
+    monkeypatch.setattr(head.LanguageHead, "__call__", hot)
     run = embed_chats({"one": CHATS["quoted"]}, "--top-logprobs", 3, status=1)
     assert message in run.err
     assert not list((tmp_path / "cache").glob("*.safetensors"))

@@ -130,7 +130,7 @@ def test_with_both_copies_damaged_a_reader_names_the_file_and_repair_uses_the_in
     segment, copy = toy.segment()
     flip_bit(segment, 9)
     copy.unlink()
-    with pytest.raises(segments.DamagedError, match=f"{segment.name} is lost or damaged"):
+    with pytest.raises(segments.DamagedSegmentError, match=f"{segment.name} is lost or damaged"):
         Cache(toy.root).get("id0")
     with pytest.raises(KilnError, match=r"the tag 'first'.*Everything else is repaired"):
         toy.repair()

@@ -17,8 +17,8 @@ from torch import nn
 
 from tensorkiln import KilnError, Recorder
 from tensorkiln.probes.recorder import recording
-from tensorkiln.probes.recorder.options import Options
-from tensorkiln.probes.recorder.tokens import Tokens
+from tensorkiln.probes.recorder.options import RecorderOptions
+from tensorkiln.probes.recorder.tokens import TokenChoice
 
 FILE = Path("mine/prompt_0000.safetensors")
 SAME = nn.Identity()
@@ -226,8 +226,8 @@ def test_coords_follow_the_tokens_that_are_kept():
 )
 def test_each_kept_token_is_the_one_that_its_position_and_coords_name(grid, limit, way):
     most, last = (None, limit) if way == "last" else (limit, None)
-    options = Options({}, None, None, None, most, last, "")
-    tokens = Tokens(options, None if way == "limit" else grid, None)
+    options = RecorderOptions({}, None, None, None, most, last, "")
+    tokens = TokenChoice(options, None if way == "limit" else grid, None)
     states = torch.cartesian_prod(*map(torch.arange, grid))  # each token holds its own coords
     kept = tokens.take(states)
     assert 0 < len(kept) == len(kept.unique(dim=0)) <= limit

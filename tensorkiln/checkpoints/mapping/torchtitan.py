@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.checkpoints.export import Reference
+from tensorkiln.checkpoints.export import ReferenceLogits
 from tensorkiln.checkpoints.readers.stored import DerivedTensor, Weight, stored_in
 from tensorkiln.core.errors import InputError
 
@@ -76,7 +76,7 @@ def rename(
 
 def reference(
     path: Path, config: dict[str, Any], weights: dict[str, Weight], dtype: str
-) -> Reference:
+) -> ReferenceLogits:
     def logits(ids: "Tensor", _: list[int]) -> "Tensor":
         from tensorkiln.checkpoints.mapping.torchtitan_reference import forward
 

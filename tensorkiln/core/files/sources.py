@@ -35,7 +35,7 @@ class SourceFile(NamedTuple):
 
 
 @dataclass
-class Listing:
+class FoundFiles:
     files: list[SourceFile] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     """The files that were found too, and are not of a wanted kind."""
@@ -50,7 +50,7 @@ def find_files(
     skip: bool = False,
     or_none: bool = False,
     further: Callable[[list[SourceFile], Iterable[SourceFile]], list[SourceFile]] | None = None,
-) -> Listing:
+) -> FoundFiles:
     """Each file once, in the order given. A file that is named directly may have any suffix.
 
     What is unreachable is an error unless `skip` is set, and so is a path that matches nothing
@@ -80,7 +80,7 @@ def find_files(
         lines = [f"{printable(location)}: {problem}" for location, problem in unreachable.items()]
         raise InputError(listing(headline, lines))
     unwanted = [file.location for identity, file in others.items() if identity not in found]
-    return Listing(list(found.values()), unwanted, unreachable)
+    return FoundFiles(list(found.values()), unwanted, unreachable)
 
 
 class _Search:

@@ -16,7 +16,7 @@ Output = int | str | Callable[[Any], torch.Tensor] | None
 
 
 @dataclass(frozen=True)
-class Options:
+class RecorderOptions:
     outputs: dict[str, Output]
     """By layer, in the user's order."""
     batch_index: int | None

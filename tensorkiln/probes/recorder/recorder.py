@@ -11,9 +11,9 @@ from tensorkiln.core.errors import InputError, explained_os_errors
 from tensorkiln.core.files.paths import local_path, require_writable
 from tensorkiln.probes.recorder import folder as files
 from tensorkiln.probes.recorder import options as given
-from tensorkiln.probes.recorder.options import Options, Output
+from tensorkiln.probes.recorder.options import Output, RecorderOptions
 from tensorkiln.probes.recorder.recording import Recording
-from tensorkiln.probes.recorder.tokens import Tokens, checked_coords, checked_grid
+from tensorkiln.probes.recorder.tokens import TokenChoice, checked_coords, checked_grid
 
 
 class Recorder:
@@ -51,7 +51,7 @@ class Recorder:
         overwrite: bool = False,
     ) -> None:
         self._modules = given.named_modules(layers)
-        self._options = Options(
+        self._options = RecorderOptions(
             given.outputs_by_layer(output, list(self._modules)),
             given.optional_number("batch_index", batch_index),
             given.chosen_call(call),
@@ -152,13 +152,13 @@ class Recorder:
             raise InputError(f"Call recorder.{method}() inside `with recorder.prompt(...)`.")
         return self._recording
 
-    def _tokens(self, grid: Sequence[int] | None, coords: Any) -> Tokens:
+    def _tokens(self, grid: Sequence[int] | None, coords: Any) -> TokenChoice:
         if coords is None:
             own = self._grid if grid is None else checked_grid(grid, self._options.max_tokens)
-            return Tokens(self._options, own, None)
+            return TokenChoice(self._options, own, None)
         if grid is not None:
             raise InputError("Give a prompt either grid or coords, not both.")
-        return Tokens(self._options, None, checked_coords(coords))
+        return TokenChoice(self._options, None, checked_coords(coords))
 
     def _hook(self, layer: str) -> Callable[..., None]:
         def record(result: Any) -> None:

@@ -9,9 +9,9 @@ import torch
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.probes.recorder.copies import Copy, to_host
-from tensorkiln.probes.recorder.options import Options
+from tensorkiln.probes.recorder.options import RecorderOptions
 from tensorkiln.probes.recorder.outputs import matrix_of
-from tensorkiln.probes.recorder.tokens import Tokens
+from tensorkiln.probes.recorder.tokens import TokenChoice
 from tensorkiln.probes.snapshots.recorded import Recorded
 from tensorkiln.probes.snapshots.snapshot import Place
 
@@ -28,7 +28,7 @@ class _Form(NamedTuple):
 
 
 class Recording:
-    def __init__(self, name: str, options: Options, tokens: Tokens) -> None:
+    def __init__(self, name: str, options: RecorderOptions, tokens: TokenChoice) -> None:
         self._name, self._options, self._tokens = name, options, tokens
         self.chunk, self.step, self.paused = 0, 0, False
         self._calls: Counter[Place] = Counter()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.probes.recorder.copies import to_device
-from tensorkiln.probes.recorder.options import Options, whole_number
+from tensorkiln.probes.recorder.options import RecorderOptions, whole_number
 from tensorkiln.probes.snapshots.grid import regular_grid, spread
 
 Grid = tuple[int, int, int]
@@ -34,11 +34,11 @@ def checked_coords(coords: Any) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-class Tokens:
+class TokenChoice:
     """The choice for one prompt."""
 
     def __init__(
-        self, options: Options, grid: Grid | None, coords: NDArray[np.int64] | None
+        self, options: RecorderOptions, grid: Grid | None, coords: NDArray[np.int64] | None
     ) -> None:
         self._most, self._last, self._grid = options.max_tokens, options.last_tokens, grid
         self._coords = np.indices(grid).reshape(3, -1).T if grid else coords

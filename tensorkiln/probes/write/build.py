@@ -18,7 +18,7 @@ from tensorkiln.probes.read.unpickle import load_plain
 from tensorkiln.probes.settings import ProbeSettings
 from tensorkiln.probes.write.normalise import (
     Content,
-    RefusedError,
+    UnusableSnapshotError,
     first_difference,
     first_mismatch,
     normalise,
@@ -75,7 +75,7 @@ def _build_item(plan: ProbePlan, item: Item, left_in_family: float) -> None:
         with replacing(staged, staging=root / PRIVATE) as temporary, _IN_MEMORY:
             sources = list(distinct.values())
             record |= _write_checked(plan.settings, item, sources, temporary, left_in_family)
-    except RefusedError as refusal:
+    except UnusableSnapshotError as refusal:
         record["problems"] = refusal.problems
     except FileNotFoundError:
         if all(path.exists() for path in item.sources):  # else it is told as a change
@@ -106,7 +106,7 @@ def _write_checked(
         twin = normalise(settings, item.family, item.prompt_id, other)
         if where := first_difference(normalised, twin):
             problem = f"{first} and {other} differ in {where}. Remove the wrong one."
-            raise RefusedError({"duplicates_agree": problem})
+            raise UnusableSnapshotError({"duplicates_agree": problem})
 
     content = normalised.content
     item_bytes = sum(features.nbytes for features in content["features"].values())
@@ -114,7 +114,7 @@ def _write_checked(
     _save(content, path)
     if place := first_mismatch(load_plain(path, mmap=True), normalised):
         problem = f"{first} and the item written from it differ at {place}. Run again."
-        raise RefusedError({"items_equal_snapshots": problem})
+        raise UnusableSnapshotError({"items_equal_snapshots": problem})
     shapes = {role: list(features.shape) for role, features in content["features"].items()}
     timesteps = content["timesteps"]
     described = {

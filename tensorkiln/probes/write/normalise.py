@@ -28,7 +28,7 @@ _NAMED_PLACES = 3
 _MAP_ABOVE_BYTES = 200_000_000
 
 
-class RefusedError(Exception):
+class UnusableSnapshotError(Exception):
     def __init__(self, problems: dict[str, str]) -> None:
         self.problems = problems
         """What is wrong, by the name of the check that found it."""
@@ -70,7 +70,7 @@ def normalise(settings: ProbeSettings, name: str, prompt_id: int, path: Path) ->
         snapshot = _read(LAYOUTS[family.layout], path, wanted, settings.output_root / PRIVATE)
     except InputError as error:
         problem = _misnamed(path) or f"{path} {error}."
-        raise RefusedError({"snapshots_readable": problem}) from error
+        raise UnusableSnapshotError({"snapshots_readable": problem}) from error
     if listed := snapshot.contents:
         layers = {layer: layer for layer in listed.positions}
         axes = Axes(layers, listed.chunks[:chunks], listed.steps[:steps])
@@ -80,7 +80,7 @@ def normalise(settings: ProbeSettings, name: str, prompt_id: int, path: Path) ->
         problem = f"says inside that it is prompt {snapshot.prompt_id}, not {prompt_id}. Rename it."
         problems = {"prompt_ids_match": problem} | problems
     if problems:
-        raise RefusedError({check: f"{path} {text}" for check, text in problems.items()})
+        raise UnusableSnapshotError({check: f"{path} {text}" for check, text in problems.items()})
 
     content = {
         "prompt_id": prompt_id,

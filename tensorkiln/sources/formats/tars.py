@@ -19,7 +19,7 @@ _MOST_PADDING = 4 << 20  # writers round a tar up to 10 kB, and tape tools to a 
 _AGAIN = "Copy or download it again."
 
 
-class Part(NamedTuple):
+class TarMember(NamedTuple):
     name: str
     start: int
     size: int
@@ -43,10 +43,10 @@ def describes_a_tar(location: str, tars: set[str]) -> bool:
     return any(f"{location.removesuffix(ending)}.tar" in tars for ending in endings)
 
 
-def read_samples(path: Path) -> dict[str, dict[str, Part]]:
+def read_samples(path: Path) -> dict[str, dict[str, TarMember]]:
     """Key -> the rest of each member's name -> where it lies. Only headers are read."""
-    samples: dict[str, dict[str, Part]] = {}
-    for part in _parts(path):
+    samples: dict[str, dict[str, TarMember]] = {}
+    for part in _members(path):
         if not any(map(is_clutter, part.name.split("/"))):
             folder, slash, base = part.name.rpartition("/")
             stem, _, ending = base.partition(".")
@@ -57,7 +57,7 @@ def read_samples(path: Path) -> dict[str, dict[str, Part]]:
     return samples
 
 
-def _parts(path: Path) -> Iterator[Part]:
+def _members(path: Path) -> Iterator[TarMember]:
     with path.open("rb") as file:
         content = describe(file.read(HEAD_BYTES))
         if content and content.name != "a tar archive":
@@ -65,7 +65,7 @@ def _parts(path: Path) -> Iterator[Part]:
             remedy = "Decompress it to a plain .tar, to be read in place." if packed else ""
             raise TableError(path, 0, f"this is {content.name}. {remedy or content.remedy}".strip())
         size, end, where = file.seek(0, 2), 0, "at its start"
-        earlier: dict[str, Part] = {}
+        earlier: dict[str, TarMember] = {}
         file.seek(0)
         try:
             with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
@@ -80,7 +80,7 @@ def _parts(path: Path) -> Iterator[Part]:
                         raise _cut(path, f"within {name}", size)
                     where = f"after {name}"
                     if not member.isdir():
-                        earlier[member.name] = _part(member, earlier)
+                        earlier[member.name] = _member(member, earlier)
                         yield earlier[member.name]
         except tarfile.TarError as error:
             raise _cut(path, f"{where} ({first_line(error)})", end) from error
@@ -90,7 +90,7 @@ def _parts(path: Path) -> Iterator[Part]:
             raise _cut(path, where, end)
 
 
-def _part(member: tarfile.TarInfo, earlier: dict[str, Part]) -> Part:
+def _member(member: tarfile.TarInfo, earlier: dict[str, TarMember]) -> TarMember:
     name = "/".join(step for step in member.name.split("/") if step not in ("", ".", ".."))
     if member.islnk() and member.linkname in earlier:
         return earlier[member.linkname]._replace(name=name)
@@ -100,7 +100,7 @@ def _part(member: tarfile.TarInfo, earlier: dict[str, Part]) -> Part:
     elif member.size > MAX_MEMBER_BYTES:
         limit = readable_bytes(MAX_MEMBER_BYTES)
         problem = f"it is past the limit of {limit} for a member. Give it as a file of its own."
-    return Part(name, member.offset_data, member.size, problem)
+    return TarMember(name, member.offset_data, member.size, problem)
 
 
 def _cut(path: Path, where: str, byte: int) -> TableError:

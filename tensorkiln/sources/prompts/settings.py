@@ -18,7 +18,7 @@ from tensorkiln.core.files.names import (
     warn_of_unread,
 )
 from tensorkiln.core.files.paths import absolute, in_bucket
-from tensorkiln.core.files.sources import Listing, SourceFile, find_files
+from tensorkiln.core.files.sources import FoundFiles, SourceFile, find_files
 from tensorkiln.core.fingerprint import stamp
 from tensorkiln.core.s3 import inputs
 from tensorkiln.core.settings import RowSettings
@@ -144,9 +144,9 @@ def without_suffix(name: str) -> str:
     return _PLAIN_SUFFIX.sub("", name)
 
 
-def _find_captions(paths: Sequence[Path], *, skip: bool) -> Listing:
+def _find_captions(paths: Sequence[Path], *, skip: bool) -> FoundFiles:
     """There may be none. A picture that is named, or that a glob matches, has its own beside it."""
-    found = Listing()
+    found = FoundFiles()
     for path in paths:
         part = find_files(
             [path], (*SUFFIXES, *TAR_SUFFIXES), skip=skip, or_none=True, further=_pictures
@@ -163,12 +163,12 @@ def _find_captions(paths: Sequence[Path], *, skip: bool) -> Listing:
         ]
         tars = {file.location for file in files if is_tar(file.location)}
         files = [file for file in files if not describes_a_tar(file.location, tars)]
-        part = _one_caption_each(Listing(files, part.others, part.unreachable))
+        part = _one_caption_each(FoundFiles(files, part.others, part.unreachable))
         used = _captions_among(part.files, pictures)
         found.files += used
         found.others += [*part.others, *(f.location for f in {*part.files}.difference(used))]
         found.unreachable |= part.unreachable
-    return Listing(list(dict.fromkeys(found.files)), sorted(found.others), found.unreachable)
+    return FoundFiles(list(dict.fromkeys(found.files)), sorted(found.others), found.unreachable)
 
 
 def _captions_beside(pictures: list[SourceFile]) -> list[SourceFile]:
@@ -211,11 +211,11 @@ def _pictures(_: list[SourceFile], others: Iterable[SourceFile]) -> list[SourceF
     return list(filter(_is_picture, others))
 
 
-def _find(paths: Sequence[Path], *, skip: bool) -> Listing:
+def _find(paths: Sequence[Path], *, skip: bool) -> FoundFiles:
     found = find_files(paths, SUFFIXES, skip=skip, further=_further)
     tars = {file.location for file in found.files if is_tar(file.location)}
     files = [file for file in found.files if not (tars and describes_a_tar(file.location, tars))]
-    return _one_caption_each(Listing(files, found.others, found.unreachable))
+    return _one_caption_each(FoundFiles(files, found.others, found.unreachable))
 
 
 def _further(usual: list[SourceFile], others: Iterable[SourceFile]) -> list[SourceFile]:
@@ -240,7 +240,7 @@ def _is_sidecar(file: SourceFile) -> bool:
     return bool(stamp(file.location.removesuffix(".json") + ".txt"))
 
 
-def _one_caption_each(found: Listing) -> Listing:
+def _one_caption_each(found: FoundFiles) -> FoundFiles:
     """A sample's caption is `1.txt`, or else `1.caption`. A `1.json` beside it describes it."""
     lesser = [
         file.location
@@ -259,4 +259,4 @@ def _one_caption_each(found: Listing) -> Listing:
         if without_suffix(location) in with_txt or location.removesuffix(".json") in samples
     )
     files = [file for file in found.files if file.location not in beside]
-    return Listing(files, [*found.others, *beside], found.unreachable)
+    return FoundFiles(files, [*found.others, *beside], found.unreachable)

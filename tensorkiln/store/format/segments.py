@@ -33,11 +33,11 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 _from_json = json.JSONDecoder().raw_decode
 
 
-class DamagedError(KilnError):
+class DamagedSegmentError(KilnError):
     """A segment cannot be read."""
 
 
-class Summary(NamedTuple):
+class SegmentSummary(NamedTuple):
     """What a manifest says of a segment."""
 
     name: str
@@ -50,7 +50,9 @@ class Summary(NamedTuple):
 
 
 class Segment:
-    def __init__(self, folder: Folder, summary: Summary, open: Callable[[str], File]) -> None:
+    def __init__(
+        self, folder: Folder, summary: SegmentSummary, open: Callable[[str], File]
+    ) -> None:
         self.summary, self._folder, self._open = summary, folder, open
         self._last_block: tuple[int, list[Record]] = (-1, [])
 
@@ -116,7 +118,7 @@ class Segment:
         data = self._folder.read_copy(name)
         remedy = "Run `tensorkiln cache repair` on the folder"
         if data is None or not is_named(data, name):
-            raise DamagedError(f"{path} is lost or damaged. {remedy}, then try again.")
+            raise DamagedSegmentError(f"{path} is lost or damaged. {remedy}, then try again.")
         log.warning("%s is lost or damaged, so its copy is read. %s.", path, remedy)
         return data
 
@@ -138,7 +140,7 @@ def is_sound(folder: Folder, name: str) -> bool:
 
 def write_segments(
     folder: Folder, directory: str, records: Iterable[Record], columns: Columns | None
-) -> Iterator[Summary]:
+) -> Iterator[SegmentSummary]:
     """The records are sorted, and each key comes once."""
     held, lines, size = [], [], 0
     for record in records:
@@ -154,7 +156,7 @@ def write_segments(
 
 def _write(
     folder: Folder, directory: str, held: list[Record], lines: list[bytes], columns: Columns | None
-) -> Summary:
+) -> SegmentSummary:
     sizes = np.fromiter(map(len, lines), np.int64, len(lines))
     _, firsts, blocks = np.unique(np.cumsum(sizes) // BLOCK_BYTES, True, True)
     bounds = zip(firsts.tolist(), [*firsts[1:].tolist(), None], strict=True)
@@ -180,4 +182,6 @@ def _write(
     if directory == SEGMENTS:
         folder.put_copy(name, data)
     first, last = held[0][0], held[-1][0]
-    return Summary(name, len(held), first, last, len(data), offsets[-1], checksum(pieces[-1]))
+    return SegmentSummary(
+        name, len(held), first, last, len(data), offsets[-1], checksum(pieces[-1])
+    )

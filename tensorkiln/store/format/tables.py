@@ -14,7 +14,7 @@ from tensorkiln.store.format.segments import (
     Columns,
     Record,
     Segment,
-    Summary,
+    SegmentSummary,
     line_start,
     write_segments,
 )
@@ -29,7 +29,9 @@ class Table:
     def __init__(self, folder: Folder, layers: Layers = ()) -> None:
         self._folder = folder
         open = lru_cache(_MAX_OPEN_SEGMENTS)(folder.open_segment)
-        self._use([[Segment(folder, Summary(*one), open) for one in layer] for layer in layers])
+        self._use(
+            [[Segment(folder, SegmentSummary(*one), open) for one in layer] for layer in layers]
+        )
 
     def _use(self, layers: list[list[Segment]]) -> None:
         self.layers = layers

@@ -10,7 +10,7 @@ from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.sorting import Sorter
 from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.format.rows import Row, text_hash
-from tensorkiln.store.format.segments import DamagedError, Record
+from tensorkiln.store.format.segments import DamagedSegmentError, Record
 from tensorkiln.store.format.shards import (
     SHARD_NAME,
     mark_damaged,
@@ -43,7 +43,7 @@ class Inventory:
         stored = [] if anew else stored_layers(folder)
         try:
             self._take(folder, stored, rows=rows)
-        except DamagedError:
+        except DamagedSegmentError:
             self._take(folder, [], rows=rows)
         spoiled = overwritten(folder, {name: found.written_ns for name, found in listed.items()})
         spoiled |= set(filter(SHARD_NAME.fullmatch, self.sizes.keys() - self.shards.keys()))

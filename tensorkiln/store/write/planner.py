@@ -14,7 +14,7 @@ from tensorkiln.store.format import format1
 from tensorkiln.store.format.catalogue import Catalogue
 from tensorkiln.store.format.folder import WORK, Folder
 from tensorkiln.store.format.rows import Row, Setup, Spec
-from tensorkiln.store.format.segments import DamagedError
+from tensorkiln.store.format.segments import DamagedSegmentError
 from tensorkiln.store.format.shards import unsound_shards
 from tensorkiln.store.format.versions import open_version
 from tensorkiln.store.pipeline import READING_RULES, Inputs, Pipeline, SourceReport
@@ -100,7 +100,7 @@ def plan_cache(
     on_accepted()
     try:
         return make_plan(folder, settings, spec, inputs, digest, published, earlier)
-    except DamagedError:  # start again, trusting nothing that can be worked out
+    except DamagedSegmentError:  # start again, trusting nothing that can be worked out
         published = published_version(folder, thorough=True)
         inputs = inspect(folder, pipeline, settings, setup)
         return make_plan(folder, settings, spec, inputs, digest, published, None, anew=True)

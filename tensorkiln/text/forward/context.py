@@ -32,7 +32,7 @@ class Prefix:
     """None while the prefix itself is being computed."""
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Neighbouring rows see few others, so mixing by blocks costs no square of the pack's size."""
 
     rows: slice
@@ -76,10 +76,10 @@ class Context:
         return new
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[RowBlock]:
         size = _CPU_BLOCK_ROWS if self._device.type == "cpu" else _GPU_BLOCK_ROWS
         return [
-            Block(slice(size * number, size * (number + 1)), *map(self._moved, block))
+            RowBlock(slice(size * number, size * (number + 1)), *map(self._moved, block))
             for number, block in enumerate(blocks(self.pack, size))
         ]
 

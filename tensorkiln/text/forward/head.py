@@ -15,7 +15,7 @@ from tensorkiln.compute.products import with_fast_products
 _CPU_ROWS, _GPU_ROWS = 128, 512
 
 
-class Head:
+class LanguageHead:
     """The language model with its layers cut out.
 
     So its own code still scales or caps the logits, as Gemma's, Cohere's and Granite's do.

@@ -24,7 +24,7 @@ from tensorkiln.text.forward.batching import (
 )
 from tensorkiln.text.forward.budget import sequence_cost
 from tensorkiln.text.forward.context import Prefix
-from tensorkiln.text.forward.head import Head
+from tensorkiln.text.forward.head import LanguageHead
 from tensorkiln.text.forward.layers import EarlyExit
 from tensorkiln.text.forward.packed import PackedModel
 from tensorkiln.text.model import plain_pass, token_inputs
@@ -46,7 +46,7 @@ class Passes:
         model: PreTrainedModel,
         recipe: Recipe,
         pooling: Pooling | None,
-        head: Head | None = None,
+        head: LanguageHead | None = None,
         growth: int = 1,
     ) -> None:
         self._head, self._growth = head, growth

@@ -11,7 +11,7 @@ from tensorkiln.core.errors import KilnError
 from tensorkiln.core.progress import log
 from tensorkiln.core.wording import first_line
 from tensorkiln.text.forward.batching import shared_prefix
-from tensorkiln.text.reference import Reference
+from tensorkiln.text.reference import ReferenceModel
 
 # From fastest to safest.
 PATHS = ("packed", "padded", "plain")
@@ -33,7 +33,7 @@ def choose_path(
     fastest: str,
     sequences: list[list[int]],
     fast: Callable[[str, list[list[int]]], list[Tensor]],
-    reference: Reference,
+    reference: ReferenceModel,
 ) -> Verdict:
     """The first path, from `fastest` down, that matches on these sequences."""
     sequences = sorted(sequences, key=lambda ids: len(_without_pads(ids)))

@@ -23,7 +23,7 @@ from tensorkiln.store.format.rows import Row
 from tensorkiln.text.forward.trial import Verdict, branch, control_error
 from tensorkiln.text.model_files import ModelFiles
 from tensorkiln.text.recipes.recipe import Recipe
-from tensorkiln.text.reference import Reference
+from tensorkiln.text.reference import ReferenceModel
 from tensorkiln.text.settings import EmbedSettings
 from tensorkiln.text.setup import TextSetup
 from tensorkiln.text.sglang.engine import EngineProcess
@@ -71,7 +71,7 @@ class SglangEncoder:
         on_cpu = placement.device == "cpu"
         native = not on_cpu and settings.compute_dtype == "auto"
         dtype = torch.bfloat16 if native else devices.choose_dtype(settings.compute_dtype, _CPU)
-        self._reference = reference = Reference(setup, _CPU, dtype)
+        self._reference = reference = ReferenceModel(setup, _CPU, dtype)
         self._store_dtype = reference.store_dtype
 
         log.info("Starting SGLang.")

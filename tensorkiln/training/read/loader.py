@@ -24,7 +24,7 @@ from tensorkiln.training.read.samples import Samples
 _FORMAT = 1
 
 
-class Options(NamedTuple):
+class LoaderOptions(NamedTuple):
     """All that decides an epoch, beside the set and the batch size."""
 
     seed: int
@@ -48,7 +48,7 @@ class Loader:
         self,
         samples: Samples,
         batch_size: int,
-        options: Options,
+        options: LoaderOptions,
         rank: int | None,
         world_size: int | None,
         num_workers: int,

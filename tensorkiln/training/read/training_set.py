@@ -2,7 +2,7 @@
 
 import torch
 
-from tensorkiln.training.read.loader import Loader, Options
+from tensorkiln.training.read.loader import Loader, LoaderOptions
 from tensorkiln.training.read.samples import Samples
 
 
@@ -29,5 +29,5 @@ class TrainingSet(Samples):
         device: str | torch.device | None = None,
     ) -> Loader:
         """Batches of one bucket each, for one rank. Each pass over it is an epoch."""
-        options = Options(seed, float(caption_dropout), shuffle, sample_latents, drop_last)
+        options = LoaderOptions(seed, float(caption_dropout), shuffle, sample_latents, drop_last)
         return Loader(self, batch_size, options, rank, world_size, num_workers, device)

@@ -39,7 +39,7 @@ _OTHER_SPELLINGS = {
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class TowerTensor:
     file: Path
     key: str
     """Its name in the file, which may be another spelling of ours."""
@@ -48,13 +48,13 @@ class StoredTensor:
     byte_range: range
 
 
-def find_tensors(model: ModelSource, architecture: Architecture) -> dict[str, StoredTensor]:
+def find_tensors(model: ModelSource, architecture: Architecture) -> dict[str, TowerTensor]:
     """Where each weight lies. Refuses any that is missing, unknown, misshapen or repeated."""
     _require_no_adapter(model)
     shapes = architecture.tensor_shapes()
     found = [tensor for file in _weight_files(model) for tensor in _tensors_in(model.path(file))]
     _require_plain_floats(model, found)
-    tensors: dict[str, StoredTensor] = {}
+    tensors: dict[str, TowerTensor] = {}
     problems = []
     for tensor in found:
         name = tensor.key
@@ -84,7 +84,7 @@ def unused_weight_files(model: ModelSource) -> list[str]:
     return [f"{file}, since {chosen} comes first" for file in others]
 
 
-def digest_weights(tensors: Mapping[str, StoredTensor]) -> str:
+def digest_weights(tensors: Mapping[str, TowerTensor]) -> str:
     """Of these tensors alone: a new language model, file layout or spelling changes nothing."""
     digests = {}
     for name, tensor in tensors.items():
@@ -132,12 +132,12 @@ def _weight_map(model: ModelSource, index: str) -> dict[str, str]:
     return {key: str(file) for key, file in weight_map.items()}
 
 
-def _tensors_in(file: Path) -> Iterator[StoredTensor]:
+def _tensors_in(file: Path) -> Iterator[TowerTensor]:
     header = _header(file)
     for key, entry in header.tensors.items():
         if _WANTED.match(key):
             start, end = (header.data_start + offset for offset in entry["data_offsets"])
-            yield StoredTensor(file, key, entry["dtype"], tuple(entry["shape"]), range(start, end))
+            yield TowerTensor(file, key, entry["dtype"], tuple(entry["shape"]), range(start, end))
 
 
 def _header(file: Path) -> Header:
@@ -166,7 +166,7 @@ def _require_no_adapter(model: ModelSource) -> None:
         )
 
 
-def _require_plain_floats(model: ModelSource, tensors: list[StoredTensor]) -> None:
+def _require_plain_floats(model: ModelSource, tensors: list[TowerTensor]) -> None:
     quantised = [
         f"{tensor.key} ({tensor.dtype})"
         for tensor in tensors
@@ -180,7 +180,7 @@ def _require_plain_floats(model: ModelSource, tensors: list[StoredTensor]) -> No
         raise InputError(listing(headline, quantised))
 
 
-def _is_blank(tensor: StoredTensor) -> bool:
+def _is_blank(tensor: TowerTensor) -> bool:
     """As an unfinished download leaves it. A bias may be zero; a trained matrix or scale is not."""
     if tensor.key.endswith(".bias"):
         return False

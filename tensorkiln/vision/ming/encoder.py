@@ -19,7 +19,7 @@ from tensorkiln.core.hub import ModelSource, find_model
 from tensorkiln.core.wording import first_line
 from tensorkiln.vision.ming.architecture import Architecture, read_architecture
 from tensorkiln.vision.ming.block import Block, Workspace
-from tensorkiln.vision.ming.checkpoint import StoredTensor, find_tensors
+from tensorkiln.vision.ming.checkpoint import TowerTensor, find_tensors
 from tensorkiln.vision.ming.unused import warn_of_model_parts
 
 _DTYPE_NAMES = {
@@ -192,7 +192,7 @@ def make_rotary_embedding(tower: Qwen3VLVisionModel, device: torch.device) -> No
 
 
 def _read_weights(
-    tensors: Mapping[str, StoredTensor], device: torch.device, dtype: torch.dtype
+    tensors: Mapping[str, TowerTensor], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     stamps = {file: stamp_before_reading(file) for file in {one.file for one in tensors.values()}}
     weights = {}
