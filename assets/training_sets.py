@@ -20,7 +20,7 @@ from tensorkiln.core.fingerprint import Stamps
 from tensorkiln.core.hub import model_stamps
 from tensorkiln.core.progress import each_line_once
 from tensorkiln.core.status import State, Status
-from tensorkiln.core.wording import counted, listing
+from tensorkiln.core.wording import counted, left_out_warnings
 from tensorkiln.project.file import Project
 from tensorkiln.project.schema import SetEntry
 from tensorkiln.resources import lease, torchrun
@@ -260,8 +260,7 @@ def _named_after(part: Part, metadata: Metadata) -> Metadata:
 
 
 def _left_out(record: Json) -> list[str]:
-    found = record.get("left_out")
-    return [listing(f"{len(found):,} of the inputs are left out:", found)] if found else []
+    return left_out_warnings(record.get("left_out", []))
 
 
 def _table_metadata(work: Preparation, plan: SetPlan) -> Metadata:

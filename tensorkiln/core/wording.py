@@ -41,6 +41,10 @@ class Examples:
         return some(self._first, len(self._first)) + f" and {more:,} more" * (more > 0)
 
 
+def left_out_warnings(inputs: Sequence[str]) -> list[str]:
+    return [listing(f"{len(inputs):,} of the inputs are left out:", inputs)] if inputs else []
+
+
 def readable_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:

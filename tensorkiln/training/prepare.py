@@ -11,7 +11,7 @@ from tensorkiln.core.files.records import Json
 from tensorkiln.core.fingerprint import digest_json
 from tensorkiln.core.progress import each_line_once, log
 from tensorkiln.core.ranks import rank
-from tensorkiln.core.wording import listing
+from tensorkiln.core.wording import left_out_warnings
 from tensorkiln.sources.media.location import copy_group, copy_suffix
 from tensorkiln.sources.prompts.settings import DEFAULT_CAPTION
 from tensorkiln.sources.prompts.sources import variant_group
@@ -197,12 +197,12 @@ def prepare(settings: PrepareSettings, *, rebuild: bool, dry_run: bool) -> Count
                 record = {} if rank() else work.publish()
         if rank():
             return None
-        if left_out := record["left_out"]:
-            log.warning("%s", listing(f"{len(left_out):,} of the inputs are left out:", left_out))
+        for warning in left_out_warnings(record["left_out"]):
+            log.warning("%s", warning)
     return result | {
         "samples": record["samples"],
         "version": record["version"],
-        "skipped": len(left_out),
+        "skipped": len(record["left_out"]),
         "encoded": sum(counts["encoded"] for counts in caches.values()),
         "caches": caches,
         "dry_run": dry_run,

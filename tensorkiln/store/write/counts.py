@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensorkiln.core.wording import listing
+from tensorkiln.core.wording import left_out_warnings
 from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.write.plan import (
@@ -78,8 +78,7 @@ def counting(pipeline: Pipeline, folder: Folder) -> Callable[[], Counts]:
 
 
 def skip_warnings(folder: Folder, plan: CachePlan) -> list[str]:
-    skipped = skipped_inputs(folder, plan)
-    return [listing(f"{len(skipped):,} of the inputs are left out:", skipped)] if skipped else []
+    return left_out_warnings(skipped_inputs(folder, plan))
 
 
 def _after_skipping(pipeline: Pipeline, folder: Folder, plan: CachePlan) -> Counts:
