@@ -9,7 +9,7 @@ import pytest
 from tensorkiln.sources.prompts.settings import PromptSettings
 from tensorkiln.sources.prompts.sources import PromptSources
 from tensorkiln.store.format.folder import Folder
-from tensorkiln.store.write.listing import FoundFiles, ListingUpdate
+from tensorkiln.store.write.listing import Listing, ListingUpdate
 from tests.store.bucket import in_a_bucket
 
 
@@ -33,7 +33,7 @@ def write(name, content):
 def read(*prompts, earlier=None, **options):
     """The rows by id, without the empty prompt. `earlier` is a result to go on from."""
     sources, rows = PromptSources(PromptSettings(prompts=prompts, **options)), {}
-    listing = FoundFiles(sources.rules)
+    listing = Listing(sources.rules)
     if earlier and earlier.listing.rules == sources.rules:
         listing, rows = earlier.listing, dict(earlier.rows)
     with patch.object(sources, "read", wraps=sources.read) as reading:

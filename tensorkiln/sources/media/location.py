@@ -20,14 +20,14 @@ from tensorkiln.core.fingerprint import Digests
 from tensorkiln.core.s3 import objects
 from tensorkiln.media.errors import UnreadableError
 from tensorkiln.sources.formats.parquet import read_cell
-from tensorkiln.sources.formats.tars import Part
+from tensorkiln.sources.formats.tars import TarMember
 from tensorkiln.store.format.rows import Row
 from tensorkiln.tables import TableError
 
 _GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 
 
-def in_tar(tar: str, part: Part) -> str:
+def in_tar(tar: str, part: TarMember) -> str:
     return f"{tar}//{part.name}@{part.start}+{part.size}"
 
 
@@ -83,7 +83,7 @@ def content_of(source: str) -> Readable:
         if in_bucket(archive):
             return Member(shown(source), objects.read(archive, start, size))
         with open(archive, "rb") as file:
-            return Member(shown(source), Part(name, start, size).read(file))
+            return Member(shown(source), TarMember(name, start, size).read(file))
     except _GONE as error:
         raise UnreadableError(error.strerror) from None
     except TableError as error:

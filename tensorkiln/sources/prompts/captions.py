@@ -12,7 +12,7 @@ from tensorkiln.core.files.sources import SourceFile
 from tensorkiln.core.wording import some
 from tensorkiln.sources.formats.nested import Entry, Layout, read_entries
 from tensorkiln.sources.formats.parquet import is_parquet, media_column, row_id
-from tensorkiln.sources.formats.tars import Part, read_samples
+from tensorkiln.sources.formats.tars import TarMember, read_samples
 from tensorkiln.sources.media.lists import ID_COLUMN, PATH_COLUMNS
 from tensorkiln.sources.prompts.settings import PromptSettings
 from tensorkiln.tables import (
@@ -72,7 +72,7 @@ def _is_media(ending: str) -> bool:
 
 def _cell(
     file: BinaryIO,
-    parts: dict[str, Part],
+    parts: dict[str, TarMember],
     names: tuple[str, ...],
     settings: PromptSettings,
     notices: set[Notice],
