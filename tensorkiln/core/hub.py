@@ -14,7 +14,7 @@ from tensorkiln.core.errors import InputError, KilnError
 from tensorkiln.core.files.paths import require_target
 from tensorkiln.core.files.signatures import HEAD_BYTES, describe
 from tensorkiln.core.fingerprint import Digests, Stamps, stamp
-from tensorkiln.core.wording import first_line
+from tensorkiln.core.wording import first_line, suggestion
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class ModelSource:
         """The files, and whether they are all."""
         if self.commit is None:
             return _local_files(Path(self.name)), True
-        from huggingface_hub import HfApi, get_cached_repo_tree, snapshot_download
+        from huggingface_hub import get_cached_repo_tree, snapshot_download
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
         with suppress(CachedRepoTreeNotFoundError):
@@ -66,7 +66,7 @@ class ModelSource:
             return sorted(file.path for file in tree), True
         try:
             with _explained(self.name):
-                files = sorted(HfApi().list_repo_files(self.name, revision=self.commit))
+                files = sorted(self._hub_files())
         except KilnError:
             if snapshot := _cached_snapshot(self.name, self.commit):
                 return _local_files(snapshot), False
@@ -76,6 +76,19 @@ class ModelSource:
         with suppress(KilnError, OSError), _explained(self.name):
             snapshot_download(self.name, revision=self.commit, allow_patterns=first)
         return files, True
+
+    def _hub_files(self) -> list[str]:
+        from huggingface_hub import HfApi
+        from huggingface_hub.errors import HfHubHTTPError
+
+        try:
+            return HfApi().list_repo_files(self.name, revision=self.commit)
+        except HfHubHTTPError:
+            # A mirror may list only its branches, which will do while the branch has not moved.
+            branch = HfApi().model_info(self.name, revision=self.revision)
+            if branch.sha != self.commit or not branch.siblings:
+                raise
+            return [file.rfilename for file in branch.siblings]
 
     def path(self, file: str) -> Path:
         """Where the file is on this machine. A hub model's is downloaded if need be."""
@@ -200,6 +213,7 @@ def _explained(name: str) -> Iterator[None]:
             raise InputError(
                 f"The model {name} is no folder here, and the hub does not give it (HTTP {code}). "
                 "Check the name and revision; for a gated or private model, run `hf auth login`."
+                + suggestion(name, map(str, Path(name).parent.glob("*/")))
             ) from error
         reason = first_line(error)
         raise KilnError(

@@ -112,7 +112,7 @@ def test_a_hub_model_that_was_found_once_is_found_offline(tmp_path, monkeypatch)
     from huggingface_hub import constants
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    online = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    online = find_model("openai-community/gpt2")
     online.path("config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     offline = find_model(online.name)

@@ -50,7 +50,7 @@ def test_a_template_that_was_never_downloaded(embed, tiny_model, repository):
 @pytest.mark.hub
 def test_a_model_that_was_listed_once_is_known_offline(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    online = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    online = find_model("openai-community/gpt2")
     assert "model.safetensors" in online.files
     assert not list(tmp_path.rglob("*.safetensors"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
