@@ -27,7 +27,8 @@ class CacheSettings(RowSettings):
     device: Device = "auto"
     """Where the model runs."""
     compute_dtype: Literal["auto", Dtype] = "auto"
-    """The type that the model runs in. Auto: bfloat16 on a GPU, or on a CPU where it wins."""
+    """The type that the model runs in. Auto keeps an existing cache's. A new cache gets bfloat16
+    on a GPU, or on a CPU where it wins."""
     prune: bool = False
     """Remove the ids that the sources no longer have."""
     max_removed: NonNegativeInt | Literal["auto"] | None = None

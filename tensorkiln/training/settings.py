@@ -51,4 +51,5 @@ class PrepareSettings(LatentOptions, RowSettings):
     device: Device = "auto"
     """Where the models run."""
     compute_dtype: Literal["auto", Dtype] = "auto"
-    """The type that the models run in. Auto: bfloat16 on a GPU, or on a CPU where it wins."""
+    """The type that the models run in. Auto keeps an existing cache's. A new cache gets bfloat16
+    on a GPU, or on a CPU where it wins."""

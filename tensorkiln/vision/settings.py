@@ -34,7 +34,7 @@ class MediaSettings(MediaSourceSettings, CacheSettings):
     max_frames: PositiveInt = 170
     """Ming: the most frames taken from one video."""
     patch_budget: PositiveInt | None = None
-    """The most patches in one forward pass. Default: by the device's free memory."""
+    """The most patches in one forward pass. Default: by the model and the device."""
 
     @model_validator(mode="after")
     def _limits_in_order(self) -> Self:

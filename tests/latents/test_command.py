@@ -92,6 +92,21 @@ def test_repair_computes_in_the_type_that_the_cache_was_made_in(
     assert all(close) == same
 
 
+@pytest.mark.usefixtures("latents")
+def test_an_update_computes_in_the_type_that_the_cache_was_made_in(cli, pipeline, monkeypatch):
+    def said(out, bfloat16):
+        monkeypatch.setattr(
+            products, "rates", lambda: {"torch": 1, "numpy": 1, "bfloat16": bfloat16}
+        )
+        flags = "--model", pipeline("flux"), "--media=photos", "--resolution=64"
+        return cli("embed-latents", *flags, "--out", out).err
+
+    assert "in float32" in said("cache", bfloat16=1)
+    picture(90, 70, 1).save("photos/b.png")
+    assert "in float32" in said("cache", bfloat16=4)
+    assert "in bfloat16" in said("another", bfloat16=4)
+
+
 def test_a_dry_run_tells_the_buckets_and_needs_no_torch(latents, pipeline):
     picture(32, 32).save("photos/small.png")
     picture(512, 64).save("photos/strip.png")

@@ -7,7 +7,7 @@ from tensorkiln.core.wording import listing, some
 from tensorkiln.store.format.catalogue import Catalogue
 from tensorkiln.store.format.folder import DAMAGE, Folder
 from tensorkiln.store.format.index import export_index
-from tensorkiln.store.format.shards import read_shard, unsound_shards
+from tensorkiln.store.format.shards import unsound_shards
 from tensorkiln.store.format.tags import editing_tags
 from tensorkiln.store.pipeline import Pipeline
 from tensorkiln.store.settings import CacheSettings
@@ -97,9 +97,6 @@ def _intended(found: Verification) -> Repair:
 def _build(pipeline: Pipeline, settings: CacheSettings, catalogue: Catalogue) -> CachePlan:
     folder = Folder(settings.out)
     plan = revision_plan(folder, catalogue)
-    if settings.compute_dtype == "auto":
-        recorded = _recorded_dtype(folder, [*plan.damaged, *catalogue.files])
-        settings = settings.model_copy(update={"compute_dtype": recorded})
     try:
         build_units(pipeline, settings, plan)
     except KilnError as error:
@@ -110,9 +107,3 @@ def _build(pipeline: Pipeline, settings: CacheSettings, catalogue: Catalogue) ->
         problems = [f"{id}: {why}" for id, why in refused.items()]
         raise KilnError(f"{listing('These cannot be encoded again:', problems)}\n{_REMEDY}")
     return plan
-
-
-def _recorded_dtype(folder: Folder, files: list[str]) -> str:
-    """A fast CPU or a GPU would choose bfloat16, and put less exact tensors beside the others."""
-    shards = filter(None, (read_shard(folder, name) for name in files if name))
-    return next(filter(None, (shard.encoder.get("compute_dtype") for shard in shards)), "auto")

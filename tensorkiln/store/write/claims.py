@@ -10,17 +10,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from itertools import islice
 
 from tensorkiln.core.progress import Advance, progress
 from tensorkiln.core.ranks import rank, world_size
 from tensorkiln.store.format.folder import WORK, Folder
 from tensorkiln.store.format.rows import Row
+from tensorkiln.store.format.shards import read_shard
+from tensorkiln.store.format.versions import open_version
 from tensorkiln.store.pipeline import Encoder, Pipeline
 from tensorkiln.store.settings import CacheSettings
 from tensorkiln.store.write.build import Builder, OpenShard
 from tensorkiln.store.write.plan import CachePlan, Receipt, noted_units, pending_units, read_receipt
 
 _POLL_SECONDS = 0.2
+_SHARDS_ASKED = 20  # adopted ones record no type, however many there are
 
 
 def build_units(
@@ -30,8 +34,22 @@ def build_units(
     chosen: Iterable[int] | None = None,
 ) -> None:
     """Return once the chosen units (default: all) are built, by this process or another."""
-    load_encoder = partial(pipeline.load_encoder, plan.spec.setup, settings)
-    build_with(Folder(settings.out), plan, load_encoder, pipeline.noun, chosen)
+    folder = Folder(settings.out)
+
+    def load_encoder(rows: Sequence[Row]) -> Encoder:
+        dtype = _recorded_dtype(folder, plan) if settings.compute_dtype == "auto" else None
+        settled = settings.model_copy(update={"compute_dtype": dtype}) if dtype else settings
+        return pipeline.load_encoder(plan.spec.setup, settled, rows)
+
+    build_with(folder, plan, load_encoder, pipeline.noun, chosen)
+
+
+def _recorded_dtype(folder: Folder, plan: CachePlan) -> str | None:
+    """Chosen anew, by a timing or on another device, it could differ from the other rows'."""
+    base = open_version(folder, plan.base)
+    names = islice(filter(None, base.files if base else plan.files), _SHARDS_ASKED)
+    shards = filter(None, (read_shard(folder, name) for name in names))
+    return next(filter(None, (shard.encoder.get("compute_dtype") for shard in shards)), None)
 
 
 def build_with(
