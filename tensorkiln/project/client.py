@@ -12,6 +12,11 @@ _ENDED_RUNS = """{
     ... on Runs { results { runId jobName status } }
   }
 }"""
+_FAILURES = """query($run: ID!) {
+  logsForRun(runId: $run) { ... on EventConnection { events {
+    ... on ExecutionStepFailureEvent { failureMetadata { description } }
+  } } }
+}"""
 _RELOAD = (
     'mutation { reloadRepositoryLocation(repositoryLocationName: "tensorkiln") { __typename } }'
 )
@@ -23,12 +28,20 @@ def ended_runs(port: int) -> dict[str, Json] | None:
     return None if runs is None else {run["runId"]: run for run in runs}
 
 
+def failures(port: int, run_id: str) -> list[str]:
+    """What its steps said of their failure. A crash says nothing."""
+    events = (_ask(port, _FAILURES, run=run_id).get("logsForRun") or {}).get("events", [])
+    said = ((event.get("failureMetadata") or {}).get("description") for event in events)
+    return list(dict.fromkeys(filter(None, said)))
+
+
 def reload(port: int) -> None:
     _ask(port, _RELOAD)
 
 
-def _ask(port: int, query: str) -> Json:
-    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+def _ask(port: int, query: str, **variables: str) -> Json:
+    body = json.dumps({"query": query, "variables": variables}).encode()
+    headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"http://{HOST}:{port}/graphql", body, headers)
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:

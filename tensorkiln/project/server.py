@@ -16,7 +16,7 @@ from tensorkiln.core.files.locks import opened_lock, try_lock
 from tensorkiln.core.files.records import Json
 from tensorkiln.core.fingerprint import stamp
 from tensorkiln.core.progress import log
-from tensorkiln.project.client import HOST, ended_runs, reload
+from tensorkiln.project.client import HOST, ended_runs, failures, reload
 from tensorkiln.project.file import ENVIRONMENT_VARIABLE, Project, load_project
 from tensorkiln.project.home import dagster_home
 
@@ -96,7 +96,8 @@ def _watch(
 
 def _tell(run: Json, port: int) -> None:
     if run["status"] == "FAILURE":
-        log.warning("%s failed: http://%s:%s/runs/%s", run["jobName"], HOST, port, run["runId"])
+        news = f"{run['jobName']} failed: http://{HOST}:{port}/runs/{run['runId']}"
+        log.warning("%s", "\n".join([news, *failures(port, run["runId"])]))
     else:
         ending = "succeeded" if run["status"] == "SUCCESS" else "was terminated"
         log.info("%s %s.", run["jobName"], ending)

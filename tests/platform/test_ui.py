@@ -68,6 +68,10 @@ def test_a_dropped_file_becomes_a_tensor_across_a_restart(project, train, tiny_m
         ]
         assert project.metadata("train", "cache")["encoded"] == 1
 
+        (project.root / "prompts/cut.jsonl").write_text('{"id": "cut", "pro\n')
+        wait_for(lambda: "cut.jsonl, line 1" in (tmp_path / "ui.log").read_text(), "the reason")
+        (project.root / "prompts/cut.jsonl").unlink()
+
         train(max_length=99)
         wait_for(lambda: staleness(address) == "STALE", "the edited project file to show")
     assert_holds(Cache(project.root / "cache"), tiny_model(), PROMPTS | {"x": "a yak"})
