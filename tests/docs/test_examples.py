@@ -65,10 +65,6 @@ def run(tmp_path, monkeypatch, cli, capsys):
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_do_what_the_page_says(page, demo, run, tmp_path):
     shutil.copytree(demo, tmp_path, dirs_exist_ok=True)
-    if page.stem == "recipes":
-        from tests.text.pipelines import make_pipeline
-
-        make_pipeline("FluxPipeline", tmp_path / "pipelines/flux")
     for block in blocks(page):
         if block.runs:
             run(block)

@@ -213,7 +213,7 @@ def test_the_example_is_killed_resumes_on_other_ranks_and_learns(folder, tmp_pat
     assert np.mean([float(loss) for _, loss in after[-3:]]) < 0.6 * float(before[0][1])
 
     flags = ["--ckpt-path", tmp_path / "run", "--hf-config", tmp_path / "transformer"]
-    cli("convert", *flags, "--out", tmp_path / "release")
+    assert "logits: ok" in cli("convert", *flags, "--out", tmp_path / "release").out
     assert same_tensors(weights(tmp_path / "release"), weights(tmp_path / "run/transformer"))
 
 
