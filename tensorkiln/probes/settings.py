@@ -121,7 +121,8 @@ class ProbeSettings(Settings):
             raise ValueError(f"`{REPORT_FOLDER}` is the report's folder: rename that family")
         if not self.every_family():
             raise ValueError(
-                "give at least one of the snapshot roots: recorded, self, causal or hy"
+                "no snapshots are given. Pass --recorded FOLDER for a Recorder's, or --self-root, "
+                "--causal-root or --hy-root"
             )
         return self
 

@@ -63,7 +63,8 @@ def find_model_files(source: ModelSource, subfolder: str | None = None) -> Model
         require_no_adapter(source, "")
         raise InputError(
             f"{source.name} has neither config.json nor {encoder}config.json. Give a model "
-            "folder, or a pipeline folder that has this recipe's tokenizer and encoder."
+            "folder, or a pipeline folder that has this recipe's tokenizer and encoder. A training "
+            "run has to go through `tensorkiln convert` first."
             + suggestion(subfolder, encoder_folders(source) if subfolder else [])
         )
     if not _matching(source, tokenizer, _VOCABULARIES):

@@ -31,6 +31,8 @@ print(sorted({{"torch", "transformers", "dagster"}} & set(sys.modules)))
         (["embed", "--model", "m"], "--out is missing"),
         (["embed", "--model", "m", "--prompt", "p"], "no flag --prompt. Did you mean --prompts?"),
         (["convert", "--ckpt_path", "gone", "--out", "o"], "gone: no such folder"),
+        (["probe", "--out", "o"], "Pass --recorded FOLDER"),
+        (["probe", "mine", "--recorded", "mine", "--out", "o"], "No flag takes 'mine'"),
         (["probe", "--hy-root", "gone", "--out", "o"], "gone is not a folder"),
         (["embed", "--model", "m", "--out", "o", "--prompts", "p", "--device", "tpu"], "cuda"),
         (["embed", "--model", "m", "--out", "o", "--prompts", "p", "--shard_size", "x"], "--shard"),

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError, MissingArgumentError
+from cyclopts import App, CycloptsError, MissingArgumentError, UnusedCliTokensError
 from pydantic import ValidationError
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.settings import fault_of
-from tensorkiln.core.wording import suggestion
+from tensorkiln.core.wording import some, suggestion
 
 
 def usage_error(app: App, arguments: Sequence[str], error: CycloptsError) -> InputError:
     # A mistyped flag comes first: cyclopts would name only the one that is then missing.
     if unknown := _unknown_flags(app, arguments):
         return InputError("\n".join(unknown))
+    if isinstance(error, UnusedCliTokensError) and error.unused_tokens:
+        return InputError(f"No flag takes {some(error.unused_tokens)}. See --help for the flags.")
     if isinstance(error, MissingArgumentError) and error.argument and not error.tokens_so_far:
         return InputError(f"{error.argument.name} is missing, or has no value.")
     if not isinstance(error.__cause__, ValidationError):

@@ -66,7 +66,8 @@ def require_prompts(plan: ProbePlan) -> None:
             f"{sum(bool(item.sources) for item in plan.items if item.family == name):,} prompts"
             for name, family in plan.settings.every_family().items()
         ]
-        raise InputError(listing("No prompt has a snapshot in every family. Check these:", counts))
+        problem = "No prompt has a snapshot in every family. Give the folders that hold the files:"
+        raise InputError(listing(problem, counts))
 
 
 def is_published(plan: ProbePlan) -> bool:

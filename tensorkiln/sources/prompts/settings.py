@@ -33,7 +33,8 @@ PROMPT_NAMES = ("prompt", "caption", "text")
 SUFFIXES = (*TABLE_SUFFIXES, *_PLAIN_SUFFIXES)
 _NOT_READ = (
     "Prompts come from JSONL, JSON, CSV, TSV and Parquet tables, and from one caption for each "
-    "sample: its .txt, or else its .caption. To read a tar that lies beside those, name it."
+    "sample: the .txt, or else the .caption, with the same name as its picture. To read a tar "
+    "that lies beside those, name it."
 )
 
 
