@@ -39,13 +39,15 @@ def run(aim):
             except ProcessLookupError:
                 continue
 
+    timer = threading.Timer(aim.get("delay", 0), fire)
+
     def count(event, arguments):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         sends = event == "http.client.send" and repr(arguments[1]).startswith(_REQUESTS)
         if sends or ((writes or event in _CHANGES) and str(arguments[0]).startswith(aim["folder"])):
             os.write(changes, b".")
             if os.lseek(changes, 0, os.SEEK_CUR) == aim["change"]:
-                threading.Timer(aim["delay"], fire).start() if aim["delay"] else fire()
+                timer.start() if aim["delay"] else fire()
 
     sys.addaudithook(count)
     try:
@@ -53,6 +55,9 @@ def run(aim):
     except SystemExit as end:
         if end.code:  # torchrun waits for its script to return
             raise
+    # A forked rank next waits on an event of torchrun's, which hangs if a waiter is killed.
+    if timer.is_alive():
+        timer.join()
 
 
 if __name__ == "__main__":
