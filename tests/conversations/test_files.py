@@ -1,10 +1,11 @@
 """However a dataset spells a conversation, it is the same row."""
 
 import csv
+import io
 import json
 from pathlib import Path
 
-import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -38,7 +39,8 @@ def jsonl(**chats):
 
 def test_every_spelling_gives_the_same_text():
     table = [{"id": "parquet", "messages": CALLING, "tools": TOOLS}]
-    pq.write_table(pa.Table.from_pylist(table), "a.parquet")
+    lines = io.BytesIO(json.dumps(table[0]).encode())  # older pyarrows sort a dictionary's keys
+    pq.write_table(pyarrow.json.read_json(lines), "a.parquet")
     with open("b.csv", "w", newline="") as file:
         cells = ["csv", json.dumps(CALLING), json.dumps(TOOLS)]
         csv.writer(file).writerows([["id", "messages", "tools"], cells])

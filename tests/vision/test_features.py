@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
@@ -148,5 +149,5 @@ def test_what_does_not_apply_is_named(embed, tiny_model):
 def test_real_encoders(embed, name):
     embed(model=name)
     model = transformers.AutoModel.from_pretrained(name)
-    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    processor = AutoImageProcessor.from_pretrained(name)
     assert_stores(lambda id: own_output(model, processor, id).last_hidden_state)

@@ -39,7 +39,9 @@ class PackedModel:
         recurrent: list[Any] = [one for one in model.modules() if is_gated_delta_net(one)]
         if sum(isinstance(one, nn.Conv1d) for one in model.modules()) > len(recurrent):
             raise NotImplementedError("it has convolutions or recurrent layers of another kind")
-        model.set_attn_implementation(_ATTENTION)
+        for part in model.modules():  # transformers 5.17 misses UMT5's copy of its config
+            if isinstance(part, PreTrainedModel) and type(part.config) is type(model.config):
+                part.set_attn_implementation(_ATTENTION)
         for layer in recurrent:
             _replace(layer, "forward", partial(gated_delta_net, layer))
         biased: list[Any] = [one for one in model.modules() if hasattr(one, "compute_bias")]

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, PreTrainedModel
+from transformers import AutoConfig, AutoModel, PreTrainedModel
+
+# At the package's top level, transformers 5.17 offers this only with torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.store.format.rows import Setup
