@@ -79,7 +79,7 @@ def test_with_all_the_prompts_that_a_family_lacks_wait(probe):
     [
         ({"self_root": "typo"}, "typo is not a folder"),
         ({"self_root": "hy", "max_prompts": "all"}, "hy/runs/prompt_*.pt: 0 prompts"),
-        ({"self_root": None, "causal_root": None, "hy_root": None}, "at least one of"),
+        ({"self_root": None, "causal_root": None, "hy_root": None}, "no snapshots are given"),
         ({"max_prompts": 0}, "--max-prompts"),
         ({"chunks": 0}, "--chunks"),
         ({"output_root": CAUSAL}, "is a file"),

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from tensorkiln import Cache, LengthSampler
 from tensorkiln.store.format.tags import add_tag
+from tensorkiln.store.read.shards import ShardReader
 from tests.store.toy import Toy
 
 ROWS = {"": "-"} | {f"p{number}": f"{number}".rjust(3 + number % 37) for number in range(240)}
@@ -37,7 +38,7 @@ def cache(root, request):
 
 
 def test_lengths_and_sampling_read_no_tensor(cache, monkeypatch):
-    monkeypatch.setattr(Cache, "_read", None)
+    monkeypatch.setattr(ShardReader, "_fill", None)
     assert cache.lengths.tolist() == [len(ROWS[id]) for id in cache]
     assert not cache.lengths.flags.writeable
     assert len(list(LengthSampler(cache, 7))) == 35

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tensorkiln import Cache
+from tensorkiln.core.hub import find_model
 from tests.tiny import PROMPTS, assert_holds, error, reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -142,11 +143,12 @@ def test_a_hub_model_is_pinned_and_equals_its_local_copy(embed, tmp_path, monkey
     from huggingface_hub import HfApi, hf_hub_download
 
     embed({"a": "a fox"}, "--layer", 2, model=SMOL)
+    commit = find_model(SMOL).commit
     monkeypatch.setattr(
         HfApi, "resolve_revision", lambda *_, **__: pytest.fail("asked for the commit")
     )
     assert embed({"b": "a fox"}, "--layer", 2, model=SMOL).json["encoded"] == 0
-    folder = hf_hub_download(SMOL, "config.json").removesuffix("config.json")
+    folder = hf_hub_download(SMOL, "config.json", revision=commit).removesuffix("config.json")
     assert embed({"c": "a fox"}, "--layer", -29, model=folder).json["encoded"] == 0
 
 
