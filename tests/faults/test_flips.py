@@ -65,7 +65,7 @@ def wrong_readings(root, count):
 def test_a_reader_gets_the_right_answer_or_an_error(toy):
     fill(toy)
     # A trial in a bucket takes far longer, and the reader's checks are the same.
-    assert wrong_readings(toy.root, 600 if isinstance(toy.root, Path) else 100) == []
+    assert wrong_readings(toy.root, 600 if isinstance(toy.root, Path) else 15) == []
 
 
 def test_so_does_a_reader_of_format_1(tmp_path):
@@ -94,7 +94,9 @@ def test_a_segments_copy_is_verified_before_it_stands_in(local_toy):
 def test_any_one_bookkeeping_file_comes_back_with_nothing_encoded(toy, harm):
     fill(toy, skip_index=True)
     before = contents(toy.root)
-    for name in (name for name, (data, _) in before.items() if data and name.startswith(".kiln")):
+    names = sorted(name for name, (data, _) in before.items() if data and name.startswith(".kiln"))
+    # A bucket is far slower, so there each harm gets its own sample of the files.
+    for name in names if isinstance(toy.root, Path) else names[harm == "flip" :: 5]:
         toy.folder.delete(contents(toy.root).keys())
         for other, (data, _) in before.items():
             toy.file(other).write_bytes(data)

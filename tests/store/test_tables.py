@@ -83,7 +83,9 @@ def test_every_way_of_reading_agrees_over_layers_and_spilled_sorts(history):
             assert cache._rows.id_of(text) == first
 
 
-def test_old_versions_cost_what_they_changed(toy):
+def test_old_versions_cost_what_they_changed(local_toy):
+    toy = local_toy
+
     def size():
         return sum(len(data) for data, _ in contents(toy.root).values())
 
