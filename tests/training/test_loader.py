@@ -183,7 +183,8 @@ for stop in (2, None):
     if not stop:
         accelerator.load_state("state")
     ids += [id for batch in itertools.islice(loader, stop) for id in batch["ids"]]
-    accelerator.save_state("state")
+    if stop:  # a second save could overtake the other rank's load
+        accelerator.save_state("state")
     accelerator.wait_for_everyone()
 json.dump(ids, open(f"ids{{accelerator.process_index}}", "w"))
 """
