@@ -4,11 +4,11 @@ import random
 import shutil
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from tensorkiln import Cache, KilnError, LengthSampler
+from tensorkiln.core.files.paths import in_bucket
 from tensorkiln.store.format import segments
 from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.format.tags import add_tag
@@ -65,7 +65,7 @@ def wrong_readings(root, count):
 def test_a_reader_gets_the_right_answer_or_an_error(toy):
     fill(toy)
     # A trial in a bucket takes far longer, and the reader's checks are the same.
-    assert wrong_readings(toy.root, 600 if isinstance(toy.root, Path) else 15) == []
+    assert wrong_readings(toy.root, 50 if in_bucket(toy.root) else 600) == []
 
 
 def test_so_does_a_reader_of_format_1(tmp_path):
@@ -96,7 +96,7 @@ def test_any_one_bookkeeping_file_comes_back_with_nothing_encoded(toy, harm):
     before = contents(toy.root)
     names = sorted(name for name, (data, _) in before.items() if data and name.startswith(".kiln"))
     # A bucket is far slower, so there each harm gets its own sample of the files.
-    for name in names if isinstance(toy.root, Path) else names[harm == "flip" :: 5]:
+    for name in names[harm == "flip" :: 5] if in_bucket(toy.root) else names:
         toy.folder.delete(contents(toy.root).keys())
         for other, (data, _) in before.items():
             toy.file(other).write_bytes(data)
