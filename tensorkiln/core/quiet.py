@@ -17,7 +17,8 @@ def quieten_libraries() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Dagster's range of versions is pinned, and users can do nothing about these.
     warnings.filterwarnings("ignore", ".* is currently in (beta|preview)")
-    # Collecting their objects would delay the exit by a second.
+    # Full collections of their objects would delay the start by a second, and the exit by another.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -110,7 +110,7 @@ def parse(file: SourceFile, settings: PromptSettings, *, override: bool) -> Iter
 
 
 def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Finding]:
-    numbered = settings.numbers_variants
+    numbered, dataset = settings.numbers_variants, settings.dataset
     # Repeats within a file are dropped here, so that later runs need not copy its other texts.
     hashes: set[str] = set()
     has_ids = False
@@ -119,10 +119,10 @@ def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Findi
         if isinstance(item, Record):
             name, *cells = item.values
             try:
-                if settings.dataset and not (cells := [one for one in cells if one is not None]):
+                if dataset and not (cells := [one for one in cells if one is not None]):
                     continue  # its picture has no caption, which the set reports
                 texts = _texts(cells, settings)
-                if settings.dataset and settings.dataset.lines:
+                if dataset and dataset.lines:
                     texts = [line for text in texts for line in _lines(text)]
                 if name is not ABSENT:
                     kind, name = Kind.NAMED, as_id(name)
@@ -140,7 +140,7 @@ def _findings(items: Iterator[Item], settings: PromptSettings) -> Iterator[Findi
                 hashes.add(name)
             for variant, text in enumerate(texts, counts[name]):
                 yield kind, item.line, name, variant if numbered else -1, text
-            if settings.dataset:
+            if dataset:
                 counts[name] += len(texts)
         elif isinstance(item, BadRow):
             yield Kind.BAD_ROW, item.line, "", -1, item.problem
