@@ -1,3 +1,4 @@
+import enum
 import io
 import pickle
 from itertools import pairwise, product
@@ -59,6 +60,17 @@ def test_only_the_needed_tensors_are_read(convert, run, out, export):
                 file.seek(chunk.offset)
                 file.write(bytes(chunk.length))
     assert convert().json["source"] == read_json(export / "conversion.json")["source"]
+    assert same_tensors(weights(out), weights(export))
+
+
+def test_metadata_as_python_3_11_2_pickles_it(convert, run, out, export, monkeypatch):
+    def by_name(member, _):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", by_name)
+    edit_metadata(run, lambda _: None)
+    assert b"getattr" in (run / LAST / ".metadata").read_bytes()
+    convert()
     assert same_tensors(weights(out), weights(export))
 
 

@@ -38,6 +38,7 @@ _ALLOWED: dict[tuple[str, str], object] = {
     (_METADATA_MODULE, "ChunkStorageMetadata"): _Record,
     (_METADATA_MODULE, "BytesStorageMetadata"): _Record,
     (_METADATA_MODULE, "_MEM_FORMAT_ENCODING"): _ignored,
+    ("builtins", "getattr"): _ignored,  # how Python 3.11.2 pickles a member of that enum
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _Record,
     ("torch", "Size"): tuple,
     ("torch.serialization", "_get_layout"): _ignored,

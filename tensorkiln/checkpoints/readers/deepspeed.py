@@ -76,9 +76,11 @@ def read_index(folder: Path, sources: SourceFiles) -> Index:
         optimizers = _optimizers(folder, names, sources)
         # ZeRO 1 in bfloat16 with float32 gradients has an optimizer that records no stage.
         stage = optimizers[0].get("zero_stage", 1)
-        stage = stage.arguments[0] if isinstance(stage, Placeholder) else stage
+        # An enum's member is pickled by its value, but by its name in Python 3.11.2.
+        stage = stage.arguments[-1] if isinstance(stage, Placeholder) else stage
+        is_stage_3 = stage in (3, "weights")
         ranks = [f"zero_pp_rank_{rank}_{_ONE_MODEL}" for rank in range(len(optimizers))]
-        files = ranks if stage == 3 else [_ONE_MODEL]
+        files = ranks if is_stage_3 else [_ONE_MODEL]
         models = read_archives(folder, files, sources)
         steps = {model["global_steps"]: name for model, name in zip(models, files, strict=True)}
         if len(steps) > 1:
@@ -89,7 +91,7 @@ def read_index(folder: Path, sources: SourceFiles) -> Index:
             raise InputError(
                 f"{folder} has experts that AutoEP split. Export it with its training code."
             )
-        read = _stage_3 if stage == 3 else _stages_1_and_2
+        read = _stage_3 if is_stage_3 else _stages_1_and_2
         index = {stored.key: stored for stored in read(folder, models, optimizers)}
         for name in model["buffer_names"]:
             if isinstance(buffer := model["module"].get(name), SavedTensor):
