@@ -1,6 +1,6 @@
 """A real MinIO on this machine, behind a proxy that adds 30 ms to each request.
 
-    python -m benchmarks.buckets idle loader
+    python -m benchmarks.buckets idle shards loader
     python -m benchmarks.buckets build --prompts FILE
 
 The server, the proxy and the client share the machine's cores.
@@ -78,6 +78,13 @@ def idle(folder, options):
         print(f"nothing changed in {count:,} rows: {seconds:.1f} s, {requests} requests")
 
 
+def shards(folder, options):
+    for count in (1_000, 11_000):  # in shards of 500 rows
+        place = any_path(f"s3://kiln/shards-{count}")
+        _, requests = measured(partial(loader.write_cache, place, {"states": [4]}, count))
+        print(f"a build of {count // 500} shards: {requests} requests")
+
+
 def download(s3, ranges):
     def get(where):
         key, start, end = where
@@ -143,7 +150,7 @@ def reading(folder, options):
 
 
 def main():
-    steps = {"build": build, "idle": idle, "loader": reading}
+    steps = {"build": build, "idle": idle, "shards": shards, "loader": reading}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="+", choices=steps)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
