@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _SECONDS_BETWEEN_LINES = 10
 _THREADS, _FILES_AT_ONCE = 8, 256
-_ROWS_A_STEP = 10_000
+_STEPS = {"rows": 10_000, "shards": 20}
 
 
 @contextmanager
@@ -106,16 +106,17 @@ def progress(title: str, total: int, unit: str) -> Iterator[Advance]:
         yield move_bar
 
 
-def tracked(title: str, rows: Iterable[Item], total: int) -> Iterator[Item]:
-    """Progress through quick work on each row, which shows only where there are very many."""
-    if total <= _ROWS_A_STEP:
-        yield from rows
+def tracked(title: str, items: Iterable[Item], total: int, unit: str = "rows") -> Iterator[Item]:
+    """Progress through quick work on each item, which shows only where there are very many."""
+    step = _STEPS[unit]
+    if total <= step:
+        yield from items
         return
-    with progress(title, total, "rows") as advance:
-        for done, row in enumerate(rows, 1):
-            yield row
-            if not done % _ROWS_A_STEP:
-                advance(_ROWS_A_STEP)
+    with progress(title, total, unit) as advance:
+        for done, item in enumerate(items, 1):
+            yield item
+            if not done % step:
+                advance(step)
 
 
 def in_threads(

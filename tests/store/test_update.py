@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tensorkiln import Cache, KilnError
+from tensorkiln.core import progress
 from tensorkiln.text import encoder
 from tests.store.toy import Toy, tensor_of
 from tests.tiny import PROMPTS, assert_holds, write_prompts
@@ -273,3 +274,11 @@ def test_ids_that_the_sources_lack_are_counted(embed):
 def test_a_cache_of_another_pipeline_is_refused(embed, tmp_path):
     Toy(tmp_path / "cache").update({"a": "ant"})
     assert "is a cache of toy" in embed(PROMPTS, "--rebuild", status=2).err
+
+
+def test_publishing_many_shards_shows_its_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    lines = []
+    with progress.forwarding_log(lambda _, line: lines.append(line)):
+        Toy(tmp_path / "cache").update({str(n): f"row {n}" for n in range(40)}, shard_size=1)
+    assert {"Listing: 40 of 40 shards", "Collecting: 40 of 40 shards"} <= set(lines)

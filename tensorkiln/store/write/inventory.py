@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensorkiln.core.files.records import Json
 from tensorkiln.core.fingerprint import digest_json
+from tensorkiln.core.progress import tracked
 from tensorkiln.core.sorting import Sorter
 from tensorkiln.store.format.folder import Folder
 from tensorkiln.store.format.rows import Row, text_hash
@@ -75,7 +76,8 @@ class Inventory:
         self.shards = {name: facts for name, facts in known.items() if name in self.sizes}
         new: Sorter[Record] = Sorter(itemgetter(0))
         names = sorted(self.sizes.keys() - known.keys())
-        for name, shard in zip(names, folder.each(partial(read_shard, folder), names), strict=True):
+        shards = zip(names, folder.each(partial(read_shard, folder), names), strict=True)
+        for name, shard in tracked("Listing", shards, len(names), "shards"):
             if not shard:
                 continue
             identity, check = digest_json(shard.spec.identity), shard.check

@@ -149,7 +149,8 @@ def _built_rows(folder: Folder, plan: CachePlan) -> Sorter[tuple[str, Row | None
     shards = folder.each(
         lambda file: read_shard(folder, file) if file else None, map(files.get, plan.units)
     )
-    for unit, shard in zip(plan.units, shards, strict=True):
+    built = zip(plan.units, shards, strict=True)
+    for unit, shard in tracked("Collecting", built, len(plan.units), "shards"):
         places = {row.id: row[8:] for row in shard.rows} if shard else {}
         for row, _ in unit_rows(table, unit):
             rows.add((row.id, Row._make(row[:8] + places.get(row.id, ("", ())))), len(row.source))
