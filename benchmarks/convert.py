@@ -23,13 +23,12 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from benchmarks.machine import describe
-from tensorkiln.checkpoints.build import build
+from benchmarks.ungated import convert_ungated
 from tensorkiln.checkpoints.convert import convert
 from tensorkiln.checkpoints.hrm.adapter import BUFFER, parameter_shapes
 from tensorkiln.checkpoints.hrm.demo import describe_run
 from tensorkiln.checkpoints.hrm.settings import read_run_settings
 from tensorkiln.checkpoints.plan import plan
-from tensorkiln.checkpoints.release import publish
 from tensorkiln.checkpoints.runs.listing import Checkpoint
 from tensorkiln.checkpoints.settings import ExportSettings
 from tensorkiln.checkpoints.sources import SourceFiles
@@ -75,13 +74,7 @@ def torch_converter(settings):
 
 
 def without_the_gate(settings):
-    """All that `convert` does but the checks: with the fingerprint, checksums and fsync."""
-    planned = plan(Checkpoint(settings.ckpt_path / EPOCH), settings)
-    built = settings.out_dir.with_name("built")
-    built.mkdir()
-    build(planned, built)
-    assert planned.fingerprint
-    publish(built, settings.out_dir)
+    convert_ungated(Checkpoint(settings.ckpt_path / EPOCH), settings)
 
 
 def with_the_gate(settings):

@@ -21,7 +21,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks import embed_baselines as baselines
-from benchmarks.machine import describe, matmul_rates
+from benchmarks.machine import describe, matmul_rates, usual_dtype
 from benchmarks.random_models import SHAPES, make_model
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
@@ -42,6 +42,7 @@ def parse_arguments():
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or {', '.join(SHAPES)}")
     add("--template", choices=["chat", "none", "qwen-image"], default="chat")
     add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--compute-dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU only")
     add("--count", type=int, help="a seeded sample; past the file's size, copies with mixed words")
     add("--plain-count", type=int, default=24, help="prompts for each plain loop")
     add("--batched-count", type=int, default=192, help="prompts for sentence-transformers, or 0")
@@ -126,17 +127,18 @@ def main(options, folder):
     print(f"{describe(device)}\n{options.model}, {options.prompts.name}, {options.template}")
     print(f"{len(texts):,} prompts, {tokens:,} tokens, {distinct:,} distinct prefixes", flush=True)
 
-    peaks = matmul_rates(device)
+    dtype = options.compute_dtype or usual_dtype(device)
+    peaks = matmul_rates(device, dtype)
     flags = ["--model", model, "--prompts", write_prompts(folder / "prompts.jsonl", texts)]
     flags += ["--recipe" if options.template in RECIPES else "--template", options.template]
-    flags += ["--device", device, "--compute-dtype", "float32" if device == "cpu" else "auto"]
+    flags += ["--device", device, "--compute-dtype", dtype]
     result, other = run_in_turns(flags, folder, options.rounds, options.beside)
     started = time.perf_counter()
     if run_embed(flags, folder / "cache")["encoded"]:
         raise RuntimeError("the second run encoded prompts again")
     idle_seconds = time.perf_counter() - started
     ours = tokens / result["encode_seconds"]
-    peaks = {name: max(rate, peaks[name]) for name, rate in matmul_rates(device).items()}
+    peaks = {name: max(rate, peaks[name]) for name, rate in matmul_rates(device, dtype).items()}
 
     def report(name, rate):
         speed = f"{rate * len(texts) / tokens:9.1f} prompts/s {rate:9.0f} tokens/s"
@@ -151,23 +153,26 @@ def main(options, folder):
     by_length = sorted(texts, key=len, reverse=True)
     sample = [by_length[at] for [at] in baselines.spread(len(texts), options.plain_count)]
     inputs = [rendered[text] for text in sample]
-    for dtype in ("bfloat16", "float32"):
-        rate, exact = baselines.plain_loop(model, tokenizer, inputs, getattr(torch, dtype), device)
-        report(f"plain loop, {dtype}, {len(sample)} prompts", rate)
+    plain = {}
+    for name in ("bfloat16", "float32"):
+        rate, plain[name] = baselines.plain_loop(model, tokenizer, inputs, name, device)
+        report(f"plain loop, {name}, {len(sample)} prompts", rate)
     if device == "cpu" and options.batched_count:
         by_length = sorted((rendered[text] for text in in_file), key=len, reverse=True)
         for size in BATCH_SIZES:
             places = baselines.spread(len(by_length), options.batched_count, size)
             batches = [[by_length[at] for at in batch] for batch in places]
-            rate = baselines.sentence_transformers_loop(model, tokenizer, batches)
+            rate = baselines.sentence_transformers_loop(model, tokenizer, batches, dtype)
             report(f"sentence-transformers, {len(batches)} batches of {size}", rate)
 
     cache, recipe = Cache(folder / "cache"), RECIPES.get(options.template)
     dropped = recipe and recipe.fields.get("drop_tokens")
-    stored = map(cache.by_prompt, sample)
+    stored, exact = map(cache.by_prompt, sample), plain["float32"]
     error = max(token_error(one, other[dropped:]) for one, other in zip(stored, exact, strict=True))
     useful = distinct * flop_a_token(model) / result["encode_seconds"]
     print(f"largest error of a token against the plain loop in float32: {error:.2%}")
+    rounding = max(map(token_error, plain["bfloat16"], exact))
+    print(f"the same error of the plain loop in bfloat16: {rounding:.2%}")
     print("peak, GFLOP/s:", ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in peaks.items()))
     print(f"share of the best, counting each prefix once: {useful / max(peaks.values()):.0%}")
     print(f"encode_seconds {result['encode_seconds']:.1f} of {result['seconds']:.1f}")

@@ -28,7 +28,7 @@ def plain_loop(folder, tokenizer, texts, dtype, device):
     return sum(map(len, states)) / (time.perf_counter() - started), states
 
 
-def sentence_transformers_loop(folder, tokenizer, batches):
+def sentence_transformers_loop(folder, tokenizer, batches, dtype):
     """Each batch is one that it would form from the whole file, so it pads no more than there."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Transformer
@@ -36,7 +36,7 @@ def sentence_transformers_loop(folder, tokenizer, batches):
     transformer = Transformer(
         str(folder),
         max_seq_length=4096,
-        model_kwargs={"dtype": torch.float32},
+        model_kwargs={"dtype": dtype},
         config_kwargs={"use_cache": False},
         # The texts are already rendered.
         processor_kwargs={"chat_template": None, "padding_side": "right"},

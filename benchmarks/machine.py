@@ -19,12 +19,16 @@ def describe(device="cpu"):
     return f"{name}, {os.cpu_count()} cores, torch {torch.__version__}"
 
 
-def matmul_rates(device="cpu"):
+def usual_dtype(device):
+    return "float32" if device == "cpu" else "bfloat16"
+
+
+def matmul_rates(device, dtype):
     """The best FLOP/s of each matrix-product library on large square matrices."""
-    size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
-    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+    size = 2048 if device == "cpu" else 8192
+    left, right = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
     products = {"torch": lambda: (left @ right)[0, 0].item()}
-    if device == "cpu":
+    if device == "cpu" and dtype == "float32":
         products["numpy"] = lambda: np.matmul(left.numpy(), right.numpy())
         if torch.backends.mkldnn.is_available():
             opaque = left.to_mkldnn(), right.to_mkldnn()

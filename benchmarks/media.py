@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import Qwen2VLImageProcessorPil, Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-from benchmarks.machine import describe, matmul_rates
+from benchmarks.machine import describe, matmul_rates, usual_dtype
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
 from tensorkiln.store.format.folder import Folder
@@ -125,7 +125,8 @@ def measure(options, folder):
     model, media = make_inputs(folder, shape, device, options.images)
     files = sorted(media.iterdir())
     rates = {"tensorkiln": [], "  encoding only": [], "plain float32": [], "plain bfloat16": []}
-    peak = max(matmul_rates(device).values())
+    dtype = options.compute_dtype or usual_dtype(device)
+    peak = max(matmul_rates(device, dtype).values())
 
     loop = PlainLoop(model, shape, device, torch.float32)
     loop.embed(files[2 % len(files)])
@@ -133,8 +134,8 @@ def measure(options, folder):
         rate, reference = loop.run(files)
         rates["plain float32"].append(rate)
         with tempfile.TemporaryDirectory(dir=folder) as out:
-            settings = MediaSettings(model=str(model), media=[media], out=out, device=device)
-            result = update(MEDIA, settings)
+            chosen = {"media": [media], "device": device, "compute_dtype": dtype}
+            result = update(MEDIA, MediaSettings(model=str(model), out=out, **chosen))
             rates["tensorkiln"].append(result["tokens"] / result["encode_seconds"])
             # Less the check and the write. The first shard is always checked; later ones seldom.
             cache_folder = Folder(Path(out))
@@ -142,7 +143,7 @@ def measure(options, folder):
             rates["  encoding only"].append(result["tokens"] / sum(one.seconds for one in done))
             cache = Cache(out)
             error = max(token_error(cache.get(id), embeds) for id, embeds in reference.items())
-        peak = max(peak, *matmul_rates(device).values())
+        peak = max(peak, *matmul_rates(device, dtype).values())
     if options.bfloat16_images:
         loop = PlainLoop(model, shape, device, torch.bfloat16)
         if device == "cuda":
@@ -151,7 +152,7 @@ def measure(options, folder):
 
     lengths = [len(embeds) * shape.spatial_merge_size**2 for embeds in reference.values()]
     flop_a_token = needed_flop(shape, lengths) / result["tokens"]
-    print(f"{describe(device)}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s")
+    print(f"{describe(device)}; matrix-product peak in {dtype} {peak / 1e9:,.0f} GFLOP/s")
     print(f"{len(files)} images, {sum(lengths):,} patches, {shape.depth} layers")
     for name, rounds in rates.items():
         if rounds:
@@ -162,7 +163,6 @@ def measure(options, folder):
                 f"{rate * flop_a_token / peak:6.0%} of peak   rounds: "
                 + ", ".join(f"{each:,.1f}" for each in rounds)
             )
-    dtype = result["encoder"]["compute_dtype"]
     print(f"tensorkiln in {dtype}: largest token error against plain float32 {error:.2%}")
 
 
@@ -211,6 +211,7 @@ def measure_memory(options, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(SIZES), default="cpu")
+    parser.add_argument("--compute-dtype", choices=["float32", "bfloat16"])
     parser.add_argument("--folder", type=Path, help="keeps the 1.9 GB of weights for the next run")
     parser.add_argument("--depth", type=int, default=Architecture().depth)
     parser.add_argument("--rounds", type=int, default=2)

@@ -25,7 +25,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.machine import describe, matmul_rates
+from benchmarks.machine import describe, matmul_rates, usual_dtype
 from benchmarks.media import EMBED, peak_gigabytes
 from tensorkiln import Cache
 from tensorkiln.compute.agreement import token_error
@@ -155,10 +155,10 @@ def flop_of(work, path, device):
 def measure_speed(options, folder, count, batch_size):
     device, files = options.device, write_photos(folder / "photos", count)
     work = {"latents": Latents, "features": Features}[options.work](folder, options)
-    dtype = "float32" if device == "cpu" else "bfloat16"
+    dtype = usual_dtype(device)
     torch.nn.Module.to(work.model.requires_grad_(False), device, getattr(torch, dtype))
     flop = statistics.mean(flop_of(work, path, device) for path in files[: len(SIZES)])
-    rates, peak = defaultdict(list), max(matmul_rates(device).values())
+    rates, peak = defaultdict(list), max(matmul_rates(device, dtype).values())
     for _ in range(options.rounds):
         rate, first = plain_loop(work, files, batch_size, device)
         rates["plain loop"].append(rate)
@@ -167,7 +167,7 @@ def measure_speed(options, folder, count, batch_size):
             result = update(work.pipeline, work.settings(out=out, **chosen))
             rates["tensorkiln"].append(count / result["encode_seconds"])
             error = token_error(Cache(out).get(files[0].name), first)
-        peak = max(peak, *matmul_rates(device).values())
+        peak = max(peak, *matmul_rates(device, dtype).values())
     print(f"{describe(device)}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s")
     print(f"{count:,} JPEGs in {dtype}, {flop / 1e9:,.1f} GFLOP each")
     for name, rounds in rates.items():

@@ -18,17 +18,6 @@ from pathlib import Path
 SIZES = {"vocab_size": 16384, "hidden_size": 1024, "intermediate_size": 2816}
 SIZES |= {"num_hidden_layers": 18, "num_attention_heads": 8}
 TOKENIZER = Path(__file__).parents[1] / "tests/fixtures/hrm/run/tokenizer"
-UNGATED = """
-import sys
-from pathlib import Path
-from tensorkiln.checkpoints import build, choice, plan, release, settings
-asked = settings.ConvertSettings(**dict(zip(sys.argv[1::2], sys.argv[2::2])))
-planned = plan.plan(choice.choose_checkpoint(asked), asked)
-(built := asked.out_dir.with_name("built")).mkdir()
-build.build(planned, built)
-assert planned.fingerprint
-release.publish(built, asked.out_dir)
-"""
 
 
 def commands(kind, folder, out):
@@ -42,9 +31,10 @@ def commands(kind, folder, out):
         ours = {"dtype": "float32", "hf_config": folder / "config"}
         theirs = ["-m", "deepspeed.utils.zero_to_fp32", run, out, "--safe_serialization"]
     ours |= {"ckpt_path": run, "out_dir": out}
+    pairs = (part for pair in ours.items() for part in pair)
     return {
         kind: theirs,
-        "tensorkiln, no gate": ["-c", UNGATED, *(part for pair in ours.items() for part in pair)],
+        "tensorkiln, no gate": ["-m", "benchmarks.ungated", *pairs],
         "tensorkiln": ["-m", "tensorkiln", "convert", *(f"--{k}={v}" for k, v in ours.items())],
     }
 
