@@ -97,11 +97,8 @@ def put(
     def send(s3: Any, bucket: str, key: str) -> str:
         before()
         file.seek(0)
-        # A file makes boto3 ask for leave first, which costs a small write a round trip.
-        content = body if isinstance(body, bytes) else file
-        return str(
-            s3.put_object(Bucket=bucket, Key=key, Body=content, **checked, **conditions)["ETag"]
-        )
+        answer = s3.put_object(Bucket=bucket, Key=key, Body=file, **checked, **conditions)
+        return str(answer["ETag"])
 
     return request(url, send)
 
