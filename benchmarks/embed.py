@@ -167,12 +167,15 @@ def main(options, folder):
 
     cache, recipe = Cache(folder / "cache"), RECIPES.get(options.template)
     dropped = recipe and recipe.fields.get("drop_tokens")
-    stored, exact = map(cache.by_prompt, sample), plain["float32"]
-    error = max(token_error(one, other[dropped:]) for one, other in zip(stored, exact, strict=True))
+    exact, rounded = ([one[dropped:] for one in plain[name]] for name in ("float32", "bfloat16"))
+
+    def largest_error(states):
+        return max(token_error(one, other) for one, other in zip(states, exact, strict=True))
+
+    error = largest_error(map(cache.by_prompt, sample))
     useful = distinct * flop_a_token(model) / result["encode_seconds"]
     print(f"largest error of a token against the plain loop in float32: {error:.2%}")
-    rounding = max(map(token_error, plain["bfloat16"], exact))
-    print(f"the same error of the plain loop in bfloat16: {rounding:.2%}")
+    print(f"the same error of the plain loop in bfloat16: {largest_error(rounded):.2%}")
     print("peak, GFLOP/s:", ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in peaks.items()))
     print(f"share of the best, counting each prefix once: {useful / max(peaks.values()):.0%}")
     print(f"encode_seconds {result['encode_seconds']:.1f} of {result['seconds']:.1f}")
